@@ -1,0 +1,66 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The oldest supported grpcio, protobuf and grpcio-tools live here.
+OLDEST ?= .venv-oldest
+PROTO := proto/coordsvc_proto/coordinator.proto
+
+.PHONY: demo test lint format proto check-proto test-oldest test-install clean
+
+demo: $(VENV)/.has-demo
+	$(VENV)/bin/coordsvc demo
+
+test: $(VENV)/.has-demo $(VENV)/.has-test
+	$(VENV)/bin/python -m pytest $(ARGS)
+
+lint: $(VENV)/.has-demo $(VENV)/.has-lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+format: $(VENV)/.has-lint
+	$(VENV)/bin/ruff check --fix-only .
+	$(VENV)/bin/ruff format .
+
+# Code from a newer grpcio-tools refuses to import on older protobuf runtimes.
+proto: $(OLDEST)/.ready
+	$(OLDEST)/bin/python -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto $(PROTO)
+
+check-proto: $(OLDEST)/.ready
+	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && \
+	$(OLDEST)/bin/python -m grpc_tools.protoc -Iproto --python_out="$$fresh" --pyi_out="$$fresh" $(PROTO) && \
+	for file in coordinator_pb2.py coordinator_pb2.pyi; do \
+		cmp "$$fresh/coordsvc_proto/$$file" "proto/coordsvc_proto/$$file" || \
+		{ echo "$$file is out of date; run make proto"; exit 1; }; \
+	done
+
+test-oldest: $(OLDEST)/.ready
+	$(OLDEST)/bin/python -m pytest -m "not jax" --ignore tests/simulation $(ARGS)
+
+test-install:
+	PYTHON=$(PYTHON) .ci/check-install
+
+clean:
+	rm -rf $(VENV) $(OLDEST) .mypy_cache .pytest_cache .ruff_cache .import_linter_cache
+
+define create-venv
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "coordsvc needs Python 3.11 or newer; try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(1)
+endef
+
+# A stamp, and not the interpreter: venv can fail halfway, as it does on Debian without python3-venv.
+$(VENV)/.created:
+	$(call create-venv,$(VENV))
+	@touch $@
+
+$(VENV)/.has-%: pyproject.toml | $(VENV)/.created
+	@echo "Installing the $* extra into $(VENV)"
+	@$(VENV)/bin/python -m pip install --quiet --editable ".[$*]"
+	@touch $@
+
+$(OLDEST)/.ready: pyproject.toml .ci/oldest.txt
+	$(call create-venv,$(OLDEST))
+	$(OLDEST)/bin/python -m pip install --quiet --requirement .ci/oldest.txt --editable ".[test]"
+	@touch $@
+
+.NOTPARALLEL:

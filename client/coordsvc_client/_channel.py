@@ -1,0 +1,67 @@
+"""Opens gRPC channels to a coordinator."""
+
+import os
+import socket
+import threading
+
+import grpc
+
+from coordsvc_client._address import Address
+
+_OPTIONS = (
+    # A proxy meant for downloads would cut long streams, and hide who is alive.
+    ("grpc.enable_http_proxy", 0),
+    # Otherwise two clients in one process would share a connection, and its fate.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_retries", 0),
+    ("grpc.max_receive_message_length", -1),
+    # Notices a coordinator that has gone silent. Both timeouts are needed: gRPC releases differ
+    # in which one ends an unanswered ping.
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+# gRPC takes these only from the environment, once, when the process first uses it.
+_PROCESS_SETTINGS = {
+    # Its fork handlers cannot run beside an open stream, and say so on stderr at every fork.
+    "GRPC_ENABLE_FORK_SUPPORT": "0",
+    # While Python holds the GIL, older releases answer pings only this often (default: 5 s).
+    "GRPC_CLIENT_CHANNEL_BACKUP_POLL_INTERVAL_MS": "100",
+}
+_starting = threading.Lock()
+_keeps_grpc_started: list[grpc.Channel] = []
+
+
+def start_grpc() -> None:
+    """Starts gRPC with our settings, unless the program has started it or chosen its own."""
+    with _starting:
+        if _keeps_grpc_started:
+            return
+        ours = {name: value for name, value in _PROCESS_SETTINGS.items() if name not in os.environ}
+        os.environ.update(ours)
+        try:
+            # A channel connects only when it is used, and this one never is.
+            _keeps_grpc_started.append(grpc.insecure_channel("ipv4:127.0.0.1:1", _OPTIONS))
+        finally:
+            for name in ours:
+                del os.environ[name]
+
+
+def resolve(address: Address) -> list[Address]:
+    """Its numeric addresses, IPv4 first. Raises `OSError`."""
+    try:
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    except UnicodeError as error:
+        raise OSError(f"invalid host name: {error}") from None
+    found.sort(key=lambda entry: entry[0] != socket.AF_INET)
+    flags = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV
+    hosts = dict.fromkeys(socket.getnameinfo(entry[4], flags)[0] for entry in found)
+    return [Address(host, address.port) for host in hosts]
+
+
+def open_channel(named: Address, numeric: Address) -> grpc.Channel:
+    scheme = "ipv6" if ":" in numeric.host else "ipv4"
+    target = f"{scheme}:{numeric}".replace("%", "%25")
+    return grpc.insecure_channel(target, (*_OPTIONS, ("grpc.default_authority", str(named))))

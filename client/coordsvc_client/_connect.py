@@ -1,0 +1,179 @@
+"""`connect` and `connect_sync`."""
+
+import os
+import re
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import TracebackType
+from typing import ParamSpec
+
+from coordsvc_client import _arguments as arguments
+from coordsvc_client import _lifetime, _signals
+from coordsvc_client._address import Address
+from coordsvc_client._blocking import SyncClient
+from coordsvc_client._caller import Caller
+from coordsvc_client._client import Client, Incarnation
+from coordsvc_client._environment import Environment, Identity, identify
+from coordsvc_client._errors import InvalidRequest
+from coordsvc_client._session import Session
+from coordsvc_client._transport import GrpcTransport
+from coordsvc_client._waiters import AsyncWaiter, BlockingWaiter, Waiter, run_blocking
+from coordsvc_proto.checks import Invalid
+from coordsvc_proto.messages import NONCE_BYTES, Hello
+
+_P = ParamSpec("_P")
+
+
+@dataclass(frozen=True, repr=False)
+class _Settings:
+    addresses: list[Address]
+    hello: Hello
+    preemption_signal: signal.Signals | None
+    connect_timeout: float | None
+    token: str | None
+
+
+class _Block:
+    """One pass through `connect`'s block."""
+
+    def __init__(self, settings: _Settings, new_waiter: Callable[[], Waiter]) -> None:
+        self._signal = settings.preemption_signal
+        self._new_waiter = new_waiter
+        self._settings = settings
+        self._stop_listening: Callable[[], None] = lambda: None
+        self._entered: tuple[Incarnation, GrpcTransport] | None = None
+
+    async def enter(self) -> Incarnation:
+        if self._entered is not None:
+            raise InvalidRequest("this connection has been entered before; call connect again")
+        settings = self._settings
+        session = Session(replace(settings.hello, nonce=os.urandom(NONCE_BYTES)), time.monotonic)
+        incarnation = Incarnation(Caller(session, self._new_waiter), time.monotonic)
+        transport = GrpcTransport(
+            session, settings.addresses, settings.connect_timeout, settings.token
+        )
+        self._entered = (incarnation, transport)
+        if self._signal is not None:
+            with arguments.checked:
+                self._stop_listening = _signals.listen(self._signal, incarnation.notify_preemption)
+        try:
+            await _lifetime.enter(incarnation, transport)
+        except BaseException:
+            self._stop_listening()
+            raise
+        return incarnation
+
+    async def leave(self, error: BaseException | None) -> None:
+        assert self._entered is not None
+        try:
+            await _lifetime.leave(*self._entered, error)
+        finally:
+            self._stop_listening()
+
+
+class Connection:
+    """What `connect` returns. Use it with `async with`."""
+
+    def __init__(self, settings: _Settings) -> None:
+        self._settings = settings
+        self._block = _Block(settings, AsyncWaiter)
+
+    async def __aenter__(self) -> Client:
+        return Client(await self._block.enter())
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self._block.leave(error)
+
+
+class SyncConnection:
+    """What `connect_sync` returns. Use it with `with`."""
+
+    def __init__(self, settings: _Settings) -> None:
+        self._block = _Block(settings, BlockingWaiter)
+
+    def __enter__(self) -> SyncClient:
+        return SyncClient(run_blocking(self._block.enter()))
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        run_blocking(self._block.leave(error))
+
+
+def connect(
+    address: str | None = None,
+    *,
+    job: str | None = None,
+    task_id: int | None = None,
+    num_tasks: int | None = None,
+    min_tasks: int | None = None,
+    max_tasks: int | None = None,
+    observer: bool = False,
+    recoverable: bool = True,
+    metadata: bytes = b"",
+    preemption_signal: int | str | None = None,
+    connect_timeout: float | None = 600,
+    token: str | None = None,
+    tls: None = None,
+) -> Connection:
+    """Joins a job for the length of a `with` block.
+
+    What is left out comes from the COORDSVC_* variables, then from Slurm, Open MPI, Kubernetes or
+    torchrun. `connect_timeout` bounds the first connection and each outage. Leaving the block by
+    an exception fails this task; leaving it normally means that the task is done.
+    """
+    environment = Environment(os.environ)
+    with arguments.checked:
+        if tls is not None:
+            raise Invalid("this release has no TLS; leave out tls, and use a trusted network")
+        given = Identity(
+            job,
+            arguments.optional_integer(task_id, "task_id"),
+            arguments.optional_integer(num_tasks, "num_tasks"),
+            arguments.optional_integer(min_tasks, "min_tasks"),
+            arguments.optional_integer(max_tasks, "max_tasks"),
+        )
+        identity = identify(given, environment, observer=observer)
+        assert identity.job is not None
+        hello = Hello(
+            identity.job,
+            identity.task_id,
+            nonce=bytes(NONCE_BYTES),
+            num_tasks=identity.num_tasks,
+            min_tasks=identity.min_tasks,
+            max_tasks=identity.max_tasks,
+            unrecoverable=not recoverable,
+            metadata=arguments.data(metadata, "metadata"),
+            launch_id=environment.text("COORDSVC_LAUNCH_ID") or "",
+        )
+        settings = _Settings(
+            environment.addresses(address),
+            hello,
+            None if preemption_signal is None else _signals.parse_signal(preemption_signal),
+            arguments.seconds(connect_timeout, "connect_timeout"),
+            _checked_token(environment.text("COORDSVC_TOKEN") if token is None else token),
+        )
+    return Connection(settings)
+
+
+def _checked_token(token: str | None) -> str | None:
+    if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]*", token)):
+        raise Invalid("the token must be a str of printable ASCII, with no spaces")
+    return token
+
+
+def _blocking_twin(make: Callable[_P, Connection]) -> Callable[_P, SyncConnection]:
+    def connect_sync(*args: _P.args, **kwargs: _P.kwargs) -> SyncConnection:
+        """`connect`, blocking: the same arguments, and a client with the same methods."""
+        return SyncConnection(make(*args, **kwargs)._settings)
+
+    connect_sync.__qualname__ = "connect_sync"
+    connect_sync.__wrapped__ = make  # type: ignore[attr-defined]  # For help() and signature().
+    return connect_sync
+
+
+connect_sync = _blocking_twin(connect)

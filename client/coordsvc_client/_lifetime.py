@@ -1,0 +1,98 @@
+"""Entering and leaving `connect`'s block."""
+
+import traceback
+from collections.abc import Callable
+from typing import Protocol
+
+from coordsvc_client._client import Incarnation
+from coordsvc_client._errors import JobFinished, Preempted
+from coordsvc_client._waiters import Waiter
+from coordsvc_proto import checks
+from coordsvc_proto import messages as m
+
+BRIEFLY = 1.0
+"""How long leaving waits for anything but the acknowledgement of being done."""
+CLOSED = m.Error(m.ErrorCode.LEFT, "this client's block has been left; connect again")
+
+
+class Transport(Protocol):
+    """Keeps a session connected."""
+
+    def start(self) -> None: ...
+
+    def close(self, on_closed: Callable[[], None]) -> None: ...
+
+
+async def enter(incarnation: Incarnation, transport: Transport) -> None:
+    caller = incarnation.caller
+    waiter = caller.new_waiter()
+    caller.session.on_first_word = waiter.deliver
+    try:
+        transport.start()
+        caller.expect(await waiter.wait() or CLOSED, m.Done)
+    except BaseException:
+        await _close(incarnation, transport)
+        raise
+
+
+async def leave(
+    incarnation: Incarnation, transport: Transport, error: BaseException | None
+) -> None:
+    """Tells the coordinator how the block ended. May raise an error in place of `error`."""
+    caller = incarnation.caller
+    if caller.forked:
+        return  # The parent's part in the job is not this process's to end.
+    how = _departure(incarnation, error)
+    try:
+        drained = caller.new_waiter()
+        if incarnation.reporter.call_when_drained(_waking(drained)):
+            await drained.wait(BRIEFLY)
+        waiter = caller.new_waiter()
+        text = _describe(error) if error and how is m.Departure.FAILED else ""
+        caller.session.submit(m.Leave(how, text), waiter.deliver)
+        answer = await waiter.wait(None if how is m.Departure.DONE else BRIEFLY)
+    finally:
+        await _close(incarnation, transport)
+    if how is m.Departure.FAILED or isinstance(error, Preempted | JobFinished):
+        return
+    if (
+        isinstance(answer, m.Error)
+        and answer.code is not m.ErrorCode.LEFT
+        and not caller.told_of_end
+    ):
+        caller.expect(answer, m.Done)  # A program must not exit as if all had gone well.
+    if how is m.Departure.PREEMPTED and not caller.told_of_end:
+        raise Preempted(
+            "this task left before the end of its loop, after a preemption notice; "
+            "exit with a failure, to be restarted"
+        )
+
+
+def _departure(incarnation: Incarnation, error: BaseException | None) -> m.Departure:
+    clean_exit = isinstance(error, SystemExit) and error.code in (0, None)
+    if not (error is None or clean_exit or isinstance(error, Preempted | JobFinished)):
+        return m.Departure.FAILED
+    barriers = incarnation.barriers
+    if barriers.loop_ran_to_end or isinstance(error, JobFinished):
+        return m.Departure.DONE
+    listed = barriers.round is not None and bool(barriers.round.news.preempted)
+    if listed or incarnation.notice is not None or isinstance(error, Preempted):
+        return m.Departure.PREEMPTED
+    return m.Departure.DONE
+
+
+def _describe(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return checks.clip_error("".join(traceback.format_exception_only(error)).strip())
+
+
+def _waking(waiter: Waiter) -> Callable[[], None]:
+    return lambda: waiter.deliver(m.Done())
+
+
+async def _close(incarnation: Incarnation, transport: Transport) -> None:
+    incarnation.caller.session.end(CLOSED)
+    closed = incarnation.caller.new_waiter()
+    transport.close(_waking(closed))
+    await closed.wait(BRIEFLY)

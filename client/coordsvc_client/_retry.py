@@ -1,0 +1,35 @@
+"""When to try to connect again, and when to give up."""
+
+import math
+from collections.abc import Callable
+
+_FIRST_DELAY = 0.02
+_GROWTH = 1.6
+_LONGEST_DELAY = 1.0
+_SHORTEST_ATTEMPT = 0.5
+_FIRST_ATTEMPT = 5.0
+_LONGEST_ATTEMPT = 60.0
+
+
+class Outage:
+    """From the loss of a connection, or the start, until the next Welcome."""
+
+    def __init__(self, now: float, timeout: float | None, jitter: Callable[[], float]) -> None:
+        self._deadline = math.inf if timeout is None else now + timeout
+        self._jitter = jitter
+        self._delay = _FIRST_DELAY
+        self._attempt = _FIRST_ATTEMPT
+
+    def attempt_timeout(self, now: float) -> float:
+        """It grows, so that a black hole is given up on soon and a busy coordinator is not."""
+        timeout = max(min(self._attempt, self._deadline - now), _SHORTEST_ATTEMPT)
+        self._attempt = min(self._attempt * _GROWTH, _LONGEST_ATTEMPT)
+        return timeout
+
+    def delay_after_failure(self, now: float) -> float | None:
+        """None when the time is up."""
+        if now >= self._deadline:
+            return None
+        delay = self._delay * (0.5 + self._jitter() / 2)
+        self._delay = min(self._delay * _GROWTH, _LONGEST_DELAY)
+        return min(delay, self._deadline - now)

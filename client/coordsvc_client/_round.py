@@ -1,0 +1,229 @@
+"""What barriers return."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType, TracebackType
+from typing import Self
+
+from coordsvc_client import _arguments as arguments
+from coordsvc_client._caller import Caller
+from coordsvc_client._errors import Unsynced
+from coordsvc_proto import messages as m
+from coordsvc_proto.taskset import TaskSet
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Release:
+    """The outcome of a barrier: the same for every task that passes it."""
+
+    members: tuple[int, ...]
+    """The tasks that arrived, sorted."""
+    departed: tuple[int, ...]
+    """The round's members in the barrier's set that are not here."""
+    objected: tuple[int, ...]
+    """The members that passed `ok=False`."""
+    payloads: dict[int, bytes]
+    """Of the members that gave one, in the order of their ids."""
+    replayed: bool
+    """This set-up barrier had released before this task came to it."""
+
+    @property
+    def leader(self) -> int:
+        """The lowest member."""
+        return self.members[0]
+
+    @property
+    def ok(self) -> bool:
+        """Nobody departed or objected."""
+        return not self.departed and not self.objected
+
+
+def make_release(released: m.Released, members: tuple[int, ...], departed: TaskSet) -> Release:
+    return Release(
+        members=members,
+        departed=tuple(departed),
+        objected=tuple(released.objected),
+        payloads=dict(sorted(released.payloads.items())),
+        replayed=released.replayed,
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Membership:
+    """Shared by consecutive rounds for as long as it stays the same, so a round costs O(1)."""
+
+    tasks: TaskSet
+    ids: tuple[int, ...]
+    rank: int
+    metadata: Mapping[int, bytes]
+
+
+class RoundState:
+    """One round as this client took part in it."""
+
+    def __init__(self, caller: Caller, news: m.RoundStarted, last: "RoundState | None") -> None:
+        self.caller = caller
+        self.news = news
+        self.broken = False
+        """It ended for this task in `Unsynced`, `drop_out()` or a cancelled wait."""
+        self.retry = False
+        self.default_tasks: TaskSet | None = None
+        self.membership: Membership = self._membership(last.membership if last else None)
+
+    @property
+    def sources(self) -> TaskSet:
+        if self.news.sole_source is not None:
+            return TaskSet.of([self.news.sole_source])
+        return self.membership.tasks - self.news.joined
+
+    def release(self, released: m.Released, tasks: TaskSet | None) -> Release:
+        if tasks is None and not released.departed:
+            return make_release(released, self.membership.ids, released.departed)
+        in_set = self.membership.tasks if tasks is None else self.membership.tasks & tasks
+        return make_release(released, tuple(in_set - released.departed), released.departed)
+
+    def _membership(self, last: Membership | None) -> Membership:
+        news = self.news
+        known: Mapping[int, bytes] = {}
+        if news.members is not None:
+            tasks = news.members
+        else:
+            assert last is not None, "only a member of the last round is sent the changes alone"
+            if not news.joined and not news.departed:
+                return last
+            tasks, known = (last.tasks - news.departed) | news.joined, last.metadata
+        ids = tuple(tasks)
+        metadata = {id_: known.get(id_, b"") for id_ in ids}
+        metadata |= dict.fromkeys(news.joined, b"") | news.metadata
+        rank = ids.index(self.caller.session.hello.task_id)
+        return Membership(tasks, ids, rank, MappingProxyType(metadata))
+
+
+class RoundBase:
+    """The part of a round that never waits."""
+
+    def __init__(self, state: RoundState) -> None:
+        self._state = state
+
+    @property
+    def number(self) -> int:
+        """Counts the job's rounds from 1, and never goes back: a fencing token."""
+        return self._state.news.number
+
+    @property
+    def step(self) -> int:
+        """The step to run."""
+        return self._state.news.step
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        """The tasks in this round when it began, sorted."""
+        return self._state.membership.ids
+
+    @property
+    def rank(self) -> int:
+        """This task's position in `members`."""
+        return self._state.membership.rank
+
+    @property
+    def world_size(self) -> int:
+        """The number of `members`."""
+        return len(self._state.membership.ids)
+
+    @property
+    def joined(self) -> tuple[int, ...]:
+        """The members that were unsynced until this round. In a cold job, all of them."""
+        return tuple(self._state.news.joined)
+
+    @property
+    def just_joined(self) -> bool:
+        """This task is in `joined`."""
+        return self.members[self.rank] in self._state.news.joined
+
+    @property
+    def departed(self) -> tuple[int, ...]:
+        """Who dropped out of the last round. One that is back already is in `joined` too."""
+        return tuple(self._state.news.departed)
+
+    @property
+    def sources(self) -> tuple[int, ...]:
+        """The members whose state is current."""
+        return tuple(self._state.sources) if self._state.news.joined else self.members
+
+    @property
+    def preempted(self) -> tuple[int, ...]:
+        """The members that will leave after this round: the agreed point to save."""
+        return tuple(self._state.news.preempted)
+
+    @property
+    def rolled_back_from(self) -> int | None:
+        """The highest step that the job has reached, if work is being done again."""
+        return self._state.news.rolled_back_from
+
+    @property
+    def metadata(self) -> Mapping[int, bytes]:
+        """What each member gave to `connect`."""
+        return self._state.membership.metadata
+
+    def retry(self) -> None:
+        """Makes `loop` run this step again. Every member must, so decide from a `Release`."""
+        self._state.retry = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        """Absorbs the `Unsynced` of this round, also inside an exception group."""
+        key = self._state.caller.round_key(self.number)
+
+        def is_ours(candidate: BaseException | None) -> bool:
+            return isinstance(candidate, Unsynced) and candidate._round == key
+
+        ours, rest = error if is_ours(error) else None, None
+        if isinstance(error, BaseExceptionGroup):
+            ours, rest = error.split(is_ours)
+        if ours is None:
+            return False
+        self._state.broken = True
+        if rest is not None:
+            raise rest from rest.__cause__
+        return True
+
+    def __repr__(self) -> str:
+        return f"<round {self.number}: step {self.step}, {self._state.membership.tasks}>"
+
+
+class Round(RoundBase):
+    """From one release of `begin_loop` to the next. Run its work inside `with rnd:`."""
+
+    async def wait_departure(self) -> tuple[int, ...]:
+        """Returns the members that have dropped out, as soon as any has. Harmless to cancel."""
+        request = m.WaitDeparture(self.number, self.world_size)
+        survivors = await self._state.caller.call(request, m.Survivors)
+        return tuple(self._state.membership.tasks - survivors.tasks)
+
+    async def side_barrier(
+        self,
+        name: str,
+        *,
+        ok: bool = True,
+        payload: bytes | None = None,
+        timeout: float | None = 600,
+    ) -> Release:
+        """Waits for this round's members that have stayed synced, without blocking the loop.
+
+        The arrival stands if this call is cancelled or times out, or the task drops out.
+        """
+        with arguments.checked:
+            request = m.SideBarrier(
+                self.number,
+                name,
+                objects=not arguments.truth(ok, "ok"),
+                payload=arguments.optional_data(payload, "payload"),
+                timeout=arguments.seconds(timeout, "timeout"),
+            )
+        released = await self._state.caller.call(request, m.Released, self.number)
+        members = released.members or TaskSet()
+        return make_release(released, tuple(members), self._state.membership.tasks - members)

@@ -1,0 +1,217 @@
+"""Keeps a session connected over gRPC, from a thread of its own.
+
+It uses the blocking API: that goes on while the caller's event loop is busy with a training step,
+and it cannot disturb a program's own use of `grpc.aio`, which supports one loop a process.
+"""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from queue import SimpleQueue
+from typing import Any
+
+import grpc
+
+from coordsvc_client import _process
+from coordsvc_client._address import Address
+from coordsvc_client._channel import open_channel, resolve, start_grpc
+from coordsvc_client._retry import Outage
+from coordsvc_client._session import Session
+from coordsvc_proto import wire
+from coordsvc_proto.messages import ClientFrame, Error, ErrorCode, Hello, ServerFrame
+
+_log = logging.getLogger("coordsvc_client")
+
+_BATCH_BYTES = 1 << 20
+_QUIET_OUTAGE = 5.0
+_FINAL_CODES = {
+    grpc.StatusCode.UNAUTHENTICATED: (ErrorCode.ACCESS_DENIED, "refused access; check the token"),
+    grpc.StatusCode.PERMISSION_DENIED: (ErrorCode.ACCESS_DENIED, "refused access; check the token"),
+    grpc.StatusCode.UNIMPLEMENTED: (ErrorCode.UNAVAILABLE, "is no coordinator; check the address"),
+    grpc.StatusCode.INVALID_ARGUMENT: (ErrorCode.INVALID_REQUEST, "cannot read this client"),
+}
+
+
+class GrpcTransport:
+    def __init__(
+        self,
+        session: Session,
+        addresses: list[Address],
+        connect_timeout: float | None,
+        token: str | None,
+    ) -> None:
+        self._session = session
+        self._addresses = addresses
+        self._connect_timeout = connect_timeout
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        # Its own generator: workers that seed `random` alike would otherwise retry in step.
+        self._random = random.Random()
+        self._thread = threading.Thread(target=self._run, name="coordsvc-client", daemon=True)
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._stream: _Stream | None = None
+        self._on_closed: list[Callable[[], None]] | None = None
+        """Who waits for the thread to end, while it runs."""
+        self._last_failure = "not tried yet"
+
+    def start(self) -> None:
+        _process.register(self)
+        start_grpc()
+        self._on_closed = []
+        self._thread.start()
+
+    def close(self, on_closed: Callable[[], None]) -> None:
+        with self._lock:
+            self._closing.set()
+            if self._stream is not None:
+                self._stream.cancel()
+            if self._on_closed is None:
+                on_closed()
+            else:
+                self._on_closed.append(on_closed)
+
+    @property
+    def _wanted(self) -> bool:
+        return self._session.ended is None and not self._closing.is_set()
+
+    def _run(self) -> None:
+        try:
+            while self._wanted:
+                self._ride_out_one_outage()
+        except Exception as error:
+            _log.exception("the connection to the coordinator failed")
+            message = f"the connection to the coordinator failed with {error!r}; connect again"
+            self._session.end(Error(ErrorCode.UNAVAILABLE, message))
+        finally:
+            _process.unregister(self)
+            with self._lock:
+                waiting, self._on_closed = self._on_closed or [], None
+            for on_closed in waiting:
+                on_closed()
+
+    def _ride_out_one_outage(self) -> None:
+        """Returns once a connection has been made and lost again, or is no longer wanted."""
+        began = time.monotonic()
+        outage = Outage(began, self._connect_timeout, self._random.random)
+        where = ",".join(map(str, self._addresses))
+        warned = False
+        while not self._try_each_address(outage) and self._wanted:
+            now = time.monotonic()
+            if (delay := outage.delay_after_failure(now)) is None:
+                message = (
+                    f"no coordinator answered at {where} for {now - began:.1f} s "
+                    f"({self._last_failure}); start one with coordsvc serve, check the address, "
+                    "or raise connect_timeout"
+                )
+                self._session.end(Error(ErrorCode.UNAVAILABLE, message))
+                return
+            if not warned and now - began >= _QUIET_OUTAGE:
+                warned = True
+                _log.warning("waiting for a coordinator at %s (%s)", where, self._last_failure)
+            if self._closing.wait(delay):
+                return
+
+    def _try_each_address(self, outage: Outage) -> bool:
+        for index, named in enumerate(self._addresses):
+            try:
+                candidates = resolve(named)
+            except OSError as error:
+                self._last_failure = f"cannot resolve {named.host}: {error}"
+                continue
+            for numeric in candidates:
+                if self._converse(named, numeric, outage.attempt_timeout(time.monotonic())):
+                    # The one that worked is the likeliest to work again within the grace period.
+                    self._addresses = self._addresses[index:] + self._addresses[:index]
+                    return True
+        return False
+
+    def _converse(self, named: Address, numeric: Address, timeout: float) -> bool:
+        """Runs one stream to its end. Says whether the coordinator welcomed it."""
+        with self._lock:
+            if not self._wanted:
+                return False
+            _process.note_peer(numeric)
+            stream = self._stream = _Stream(self._session, named, numeric, self._metadata)
+        failure = stream.run(timeout)
+        if failure is None:
+            self._last_failure = "the stream ended"
+        elif (code := failure.code()) in _FINAL_CODES:
+            ours, meaning = _FINAL_CODES[code]
+            self._session.end(Error(ours, f"{named} {meaning} ({failure.details()})"))
+        elif code is grpc.StatusCode.CANCELLED:
+            self._last_failure = f"{named} did not answer"
+        else:
+            self._last_failure = str(failure.details())
+        return stream.welcomed
+
+
+class _Stream:
+    def __init__(
+        self,
+        session: Session,
+        named: Address,
+        numeric: Address,
+        metadata: tuple[tuple[str, str], ...],
+    ) -> None:
+        self.welcomed = False
+        self._session = session
+        self._open = True
+        # The sender of a dead stream may outlive it, and must not take the next one's calls.
+        self._sending = threading.Lock()
+        self._wakes: SimpleQueue[None] = SimpleQueue()
+        session.wake = self._wake
+        self._channel = open_channel(named, numeric)
+        method: Any = self._channel.stream_stream(f"/{wire.SERVICE}/Session")
+        self._call = method(self._batches(session.stream_opened()), metadata=metadata)
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+    def run(self, welcome_timeout: float) -> grpc.RpcError | None:
+        watchdog = threading.Timer(welcome_timeout, self.cancel)
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            for batch in self._call:
+                for raw in wire.server_frames(batch):
+                    frame = wire.decode(ServerFrame, raw)
+                    for call_id in frame.call_ids:
+                        self._session.receive(call_id, frame.body)
+                if self._session.ended is not None:
+                    break
+                if not self.welcomed and self._session.connected:
+                    self.welcomed = True
+                    watchdog.cancel()
+        except grpc.RpcError as failure:
+            return failure
+        finally:
+            watchdog.cancel()
+            with self._sending:
+                self._open = False
+                self._session.stream_closed()
+            self._wake()
+            self._channel.close()
+        return None
+
+    def _wake(self) -> None:
+        if self._wakes.empty():  # Reports go on through an outage, and must not pile up here.
+            self._wakes.put(None)
+
+    def _batches(self, hello: Hello) -> Iterator[bytes]:
+        """gRPC pulls from this only when it can send, so a stalled stream queues nothing here."""
+        yield wire.batch_entry(wire.serialize(ClientFrame(0, hello)))
+        while self._open:
+            self._wakes.get()
+            while batch := self._next_batch():
+                yield batch
+
+    def _next_batch(self) -> bytes:
+        entries: list[bytes] = []
+        size = 0
+        with self._sending:
+            while self._open and size < _BATCH_BYTES and (call := self._session.next_call()):
+                entries.append(wire.batch_entry(wire.serialize(ClientFrame(0, call))))
+                size += len(entries[-1])
+        return b"".join(entries)

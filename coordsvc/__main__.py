@@ -1,0 +1,5 @@
+import sys
+
+from coordsvc.cli import main
+
+sys.exit(main())

@@ -1,0 +1,23 @@
+"""Train a digit classifier on four JAX workers, and kill one of them on the way."""
+
+import argparse
+from importlib.util import find_spec
+
+from coordsvc.cli.terminal import log_to_stderr
+from coordsvc.demo.director import run_demo
+from coordsvc.launch import StartError
+from coordsvc.server import run_event_loop
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if not (find_spec("jax") and find_spec("sklearn")):
+        raise StartError(
+            "it needs JAX and scikit-learn; install coordsvc with its demo extra, "
+            "or run: pip install jax scikit-learn"
+        )
+    log_to_stderr(beside_workers=True)
+    return run_event_loop(run_demo())

@@ -1,0 +1,95 @@
+"""Flags that several commands share."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+from coordsvc.core import Timing
+from coordsvc.server import Server
+from coordsvc.server.server import DEFAULT_HEARTBEAT_TIMEOUT
+from coordsvc.store import Store
+from coordsvc_client._address import DEFAULT_ADDRESS, parse_address, parse_addresses
+from coordsvc_client._admin import ask
+from coordsvc_client._environment import Environment
+from coordsvc_proto import admin
+from coordsvc_proto.checks import Invalid
+
+_R = TypeVar("_R")
+
+_TIMING = Timing()
+_TIMEOUTS = {
+    "reconnect_grace": (_TIMING.reconnect_grace, "a closed connection may stay closed"),
+    "heartbeat_timeout": (DEFAULT_HEARTBEAT_TIMEOUT, "a connection may stay silent"),
+    "join_timeout": (_TIMING.join_timeout, "a job that lost every task waits for all of them"),
+    "job_ttl": (_TIMING.job_ttl, "a job with no client is remembered"),
+}
+_SHORTEST_HEARTBEAT = 0.1
+
+
+def seconds(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, such as 10 or 0.5")
+    return value
+
+
+def whole_number(lowest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.strip().isdecimal() or int(text) < lowest:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {lowest} up")
+        return int(text)
+
+    return parse
+
+
+def add_address(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--address", help=f"the coordinator (default: COORDSVC_ADDRESS, or {DEFAULT_ADDRESS})"
+    )
+
+
+def ask_coordinator(arguments: argparse.Namespace, command: admin.Command, kind: type[_R]) -> _R:
+    if arguments.address is None:
+        return ask(Environment(os.environ).addresses(None), command, kind)
+    return ask(parse_addresses(arguments.address, "--address"), command, kind)
+
+
+def add_server_flags(parser: "argparse._ActionsContainer", listen: str) -> None:
+    parser.add_argument(
+        "--listen", metavar="ADDRESS", help=f"port 0 takes any free port (default: {listen})"
+    )
+    for name, (default, meaning) in _TIMEOUTS.items():
+        parser.add_argument(
+            _flag(name),
+            type=seconds,
+            metavar="SECONDS",
+            help=f"how long {meaning} (default: {default:g})",
+        )
+
+
+def given_server_flags(arguments: argparse.Namespace) -> list[str]:
+    return [_flag(name) for name in ("listen", *_TIMEOUTS) if getattr(arguments, name) is not None]
+
+
+def make_server(arguments: argparse.Namespace, listen: str, store: Store | None = None) -> Server:
+    values = {
+        name: default if (given := getattr(arguments, name)) is None else given
+        for name, (default, _) in _TIMEOUTS.items()
+    }
+    heartbeat_timeout = values.pop("heartbeat_timeout")
+    if heartbeat_timeout < _SHORTEST_HEARTBEAT:
+        raise Invalid(
+            f"--heartbeat-timeout would drop healthy tasks; give {_SHORTEST_HEARTBEAT} or more"
+        )
+    text = listen if arguments.listen is None else arguments.listen
+    address = parse_address(text, "--listen", any_port=True)
+    return Server(address, Timing(**values), heartbeat_timeout, store)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,101 @@
+"""Start a job's workers on this machine, and restart those that fail."""
+
+import argparse
+import logging
+import shlex
+
+from coordsvc.cli import options
+from coordsvc.cli.terminal import log_to_stderr
+from coordsvc.launch import Launcher, Plan, fresh_job_name
+from coordsvc.server import Server, run_event_loop
+from coordsvc_client._address import parse_addresses
+from coordsvc_proto import checks
+from coordsvc_proto.checks import Invalid
+
+_log = logging.getLogger("coordsvc.launcher")
+
+_ANY_PORT = "127.0.0.1:0"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s -n WORKERS [options] -- PROGRAM [ARGUMENT ...]"
+    positive, natural = options.whole_number(1), options.whole_number(0)
+    add = parser.add_argument
+    add("-n", dest="workers", type=positive, required=True, help="how many workers to start here")
+    add("--address", help="a running coordinator to use (default: start one for this job)")
+    add("--job", help="the job's name (default: a new one)")
+    add("--min-tasks", type=positive, metavar="M", help="the fewest that may train (default: 1)")
+    add("--max-tasks", type=positive, metavar="M", help="the most that may join (default: all)")
+    add(
+        "--max-restarts",
+        type=natural,
+        default=Plan.max_restarts,
+        metavar="K",
+        help="for each worker (default: %(default)s)",
+    )
+    add(
+        "--stop-timeout",
+        type=options.seconds,
+        default=Plan.stop_timeout,
+        metavar="SECONDS",
+        help="from passing on SIGTERM or Ctrl-C until SIGKILL (default: %(default)g)",
+    )
+    add = parser.add_argument_group("one launcher a host").add_argument
+    add("--first-task", type=natural, default=0, metavar="ID", help="the first task id here")
+    add("--num-tasks", type=positive, metavar="N", help="the size of the whole job (default: -n)")
+    options.add_server_flags(parser.add_argument_group("without --address"), _ANY_PORT)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    plan = _plan(arguments)
+    log_to_stderr(beside_workers=True)
+    if arguments.address is None:
+        return run_event_loop(_run_embedded(options.make_server(arguments, _ANY_PORT), plan))
+    if flags := options.given_server_flags(arguments):
+        raise Invalid(f"{flags[0]} has no effect with --address; give it to coordsvc serve")
+    addresses = parse_addresses(arguments.address, "--address")
+    _announce(plan, ",".join(map(str, addresses)))
+    return run_event_loop(Launcher(plan, addresses).run())
+
+
+async def _run_embedded(server: Server, plan: Plan) -> int:
+    async with server:
+        _announce(plan, str(server.local_address))
+        return await server.run_until(Launcher(plan, [server.local_address]).run())
+
+
+def _announce(plan: Plan, address: str) -> None:
+    watch = shlex.join(["coordsvc", "status", plan.job, "--address", address, "--watch"])
+    _log.info("to follow the job: %s", watch)
+
+
+def _plan(arguments: argparse.Namespace) -> Plan:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command:
+        raise Invalid("no program was given; add one, as in: coordsvc run -n 4 -- python train.py")
+    task_ids = range(arguments.first_task, arguments.first_task + arguments.workers)
+    num_tasks = arguments.num_tasks or arguments.workers
+    max_tasks = arguments.max_tasks or num_tasks
+    checks.count(max_tasks, "the number of tasks", "MAX_TASKS")
+    if task_ids.stop > max_tasks:
+        raise Invalid(
+            f"the last task id here would be {task_ids[-1]}, but the job has room for {max_tasks} "
+            "tasks; give its whole size as --num-tasks"
+        )
+    if not (arguments.min_tasks or 1) <= num_tasks <= max_tasks:
+        raise Invalid(f"the job has {num_tasks} tasks; keep --min-tasks <= that <= --max-tasks")
+    if arguments.job is None and (task_ids.start or task_ids.stop < num_tasks):
+        raise Invalid("this is only a part of a job; give every launcher the same --job")
+    job = fresh_job_name() if arguments.job is None else arguments.job.strip()
+    checks.name(job, "--job")
+    return Plan(
+        command,
+        job,
+        task_ids,
+        num_tasks,
+        arguments.min_tasks,
+        arguments.max_tasks,
+        arguments.max_restarts,
+        arguments.stop_timeout,
+    )

@@ -1,0 +1,35 @@
+"""Run a coordinator until SIGTERM or Ctrl-C."""
+
+import argparse
+import asyncio
+import logging
+import signal
+
+from coordsvc.cli import options
+from coordsvc.cli.terminal import log_to_stderr
+from coordsvc.server import Server, run_event_loop
+from coordsvc.store import open_store
+from coordsvc_client._address import DEFAULT_ADDRESS
+
+_log = logging.getLogger("coordsvc.server")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_server_flags(parser, DEFAULT_ADDRESS)
+    parser.add_argument("--store", default="memory", help="where jobs are kept (only: memory)")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    server = options.make_server(arguments, DEFAULT_ADDRESS, open_store(arguments.store))
+    log_to_stderr(beside_workers=False)
+    run_event_loop(_serve(server))
+    return 0
+
+
+async def _serve(server: Server) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with server:
+        await server.run_until(stop.wait())
+    _log.info("stopped")

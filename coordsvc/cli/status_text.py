@@ -1,0 +1,86 @@
+"""A job's status as tables."""
+
+from collections.abc import Sequence
+
+from coordsvc.cli.terminal import printable, table
+from coordsvc_proto.status import JobStatus, TaskStatus
+from coordsvc_proto.taskset import TaskSet
+
+_METRIC_COLUMNS = 6
+_ERROR_WIDTH = 120
+
+
+def list_jobs(jobs: Sequence[JobStatus]) -> str:
+    if not jobs:
+        return "no jobs"
+    rows = [
+        (job.name, job.state, f"{job.synced}/{job.num_tasks}", str(job.round), _or_dash(job.step))
+        for job in jobs
+    ]
+    return table([("JOB", "STATE", "SYNCED", "ROUND", "STEP"), *rows])
+
+
+def describe_job(job: JobStatus) -> str:
+    notes = list(job.waits)
+    if never := TaskSet.below(job.num_tasks) - TaskSet.of(job.tasks):
+        notes.insert(0, f"{never} never connected")
+    sections = [_headline(job), _task_table(job), "\n".join(map(printable, notes))]
+    if job.metrics:
+        rows = [
+            (name, *map(_number, (each.mean, each.min, each.max)), str(each.count))
+            for name, each in job.metrics.items()
+        ]
+        sections.append(table([("METRIC", "MEAN", "MIN", "MAX", "TASKS"), *rows]))
+    return "\n\n".join(filter(None, sections))
+
+
+def _headline(job: JobStatus) -> str:
+    parts = [job.state]
+    if job.round:
+        parts += [f"round {job.round}", f"step {job.step}"]
+    if job.num_tasks:
+        sizes = f"min {job.min_tasks}, max {job.max_tasks}"
+        parts.append(f"{job.synced} of {job.num_tasks} tasks synced ({sizes})")
+    line = f"job {job.name!r}: {', '.join(parts)}"
+    return f"{line}\n{printable(job.reason)}" if job.reason else line
+
+
+def _task_table(job: JobStatus) -> str:
+    clients = [(str(task_id), task) for task_id, task in job.tasks.items()]
+    clients += [("observer", observer) for observer in job.observers]
+    names = sorted({name for _, task in clients for name in task.metrics})
+    shown = names[:_METRIC_COLUMNS]
+    header = ("TASK", "STATE", "INCARNATION", "WAITING AT", "FOR", "STEP", *shown, "LAST ERROR")
+    text = table([header, *(_task_row(label, task, shown) for label, task in clients)])
+    if hidden := len(names) - len(shown):
+        text += f"\n(--json shows {hidden} more metrics by task)"
+    return text
+
+
+def _task_row(label: str, task: TaskStatus, metrics: list[str]) -> tuple[str, ...]:
+    marks = [", reconnecting"] * task.reconnecting + [", preempted"] * task.preempted
+    error = task.last_error or "-"
+    return (
+        label,
+        task.state + "".join(marks),
+        str(task.incarnation),
+        task.waiting_at or "-",
+        "-" if task.waiting_seconds is None else _duration(task.waiting_seconds),
+        _or_dash(task.step),
+        *(_number(task.metrics[name]) if name in task.metrics else "-" for name in metrics),
+        error if len(error) <= _ERROR_WIDTH else error[: _ERROR_WIDTH - 3] + "...",
+    )
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f}s"
+    return f"{seconds / 60:.0f}m" if seconds < 7200 else f"{seconds / 3600:.1f}h"
+
+
+def _number(value: float) -> str:
+    return f"{value:.6g}"
+
+
+def _or_dash(value: int | None) -> str:
+    return "-" if value is None else str(value)

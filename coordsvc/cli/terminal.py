@@ -1,0 +1,32 @@
+"""Writes to a terminal, where users' text must not act as control codes or forge a log line."""
+
+import logging
+from collections.abc import Sequence
+
+
+def printable(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join(lines)
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        record.part = "launcher" if record.name == "coordsvc.launcher" else "coordinator"
+        return printable(super().formatMessage(record))
+
+
+def log_to_stderr(*, beside_workers: bool) -> None:
+    layout = "[%(part)s] %(message)s" if beside_workers else "%(asctime)s %(levelname)s %(message)s"
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(layout))
+    logger = logging.getLogger("coordsvc")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)

@@ -1,0 +1,22 @@
+"""The rules, as a state machine: an event and the time go in, and effects come out."""
+
+from coordsvc.core.coordinator import Coordinator
+from coordsvc.core.effects import Effects, LogLine, Refused, Send, Write
+from coordsvc.core.events import Disconnected, Event, Link, Malformed, Received, Tick
+from coordsvc.core.timing import Timing
+
+__all__ = [
+    "Coordinator",
+    "Disconnected",
+    "Effects",
+    "Event",
+    "Link",
+    "LogLine",
+    "Malformed",
+    "Received",
+    "Refused",
+    "Send",
+    "Tick",
+    "Timing",
+    "Write",
+]

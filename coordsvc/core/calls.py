@@ -1,0 +1,127 @@
+"""Takes each call of a connected client to the part of the job that answers it."""
+
+from coordsvc.core.client import Client, OpenCall, Refusal
+from coordsvc.core.job import Job
+from coordsvc.core.reports import Reports
+from coordsvc.core.status import job_status
+from coordsvc_proto import checks, limits
+from coordsvc_proto import messages as m
+from coordsvc_proto.checks import Invalid
+
+_CANCELLED = m.Error(m.ErrorCode.CANCELLED, "the caller cancelled this wait")
+
+
+def handle_call(job: Job, client: Client, message: m.Call) -> None:
+    ledger = job.ledger
+    ledger.acknowledge(client, message.acks)
+    call = OpenCall(client, message.id, job.scope.world.now, message.waited)
+    if message.id in client.calls:
+        return
+    if (kept := client.answers.get(message.id)) is not None:
+        ledger.reply([call], kept.record.answer)
+        return
+    try:
+        checks.within(
+            "MAX_OPEN_CALLS",
+            len(client.calls) + len(client.answers) + 1,
+            f"the number of unacknowledged calls of {client}",
+            "list the answers received in acks",
+        )
+        _dispatch(job, call, message.request)
+    except Refusal as refused:
+        ledger.reply([call], refused.error)
+    except Invalid as invalid:
+        ledger.reply([call], m.Error(m.ErrorCode.INVALID_REQUEST, str(invalid)))
+
+
+def _dispatch(job: Job, call: OpenCall, request: m.Request) -> None:
+    match request:
+        case m.Barrier() | m.BeginLoop() | m.SetupBarrier() | m.SideBarrier() | m.WaitDeparture():
+            # A finished job is cold, so a watch for departures has its answer at once.
+            if job.over and not isinstance(request, m.WaitDeparture):
+                raise Refusal(job.end_error())
+            job.barriers.arrive(call, request)
+        case m.SetKey() | m.GetKey() | m.ListKeys() | m.DeleteKey() | m.IncrementKey():
+            _use_keys(job, call, request)
+        case m.Report():
+            _report(job, call, request)
+        case m.GetStatus():
+            job.ledger.reply([call], job_status(job))
+        case m.DropOut():
+            _drop_out(job, call, "it called drop_out()")
+        case m.Cancel():
+            _cancel(job, call, request)
+        case m.NotifyPreemption():
+            _notify(job, call)
+        case m.Abort():
+            job.fail(f"{call.client} aborted it: {request.reason}")
+            raise Refusal(job.end_error())  # Reaches the caller only if the job had finished.
+        case m.WaitFinished():
+            _wait_finished(job, call)
+        case m.Leave():
+            job.leave(call.client, request)
+
+
+def _use_keys(
+    job: Job,
+    call: OpenCall,
+    request: m.SetKey | m.GetKey | m.ListKeys | m.DeleteKey | m.IncrementKey,
+) -> None:
+    match request:
+        case m.SetKey():
+            job.keys.set(call, request)
+        case m.GetKey():
+            if job.over and request.wait and request.key not in job.keys:
+                raise Refusal(job.end_error())
+            job.keys.get(call, request)
+        case m.ListKeys():
+            job.keys.list(call, request)
+        case m.DeleteKey():
+            job.keys.delete(call, request)
+        case m.IncrementKey():
+            job.keys.increment(call, request)
+
+
+def _report(job: Job, call: OpenCall, request: m.Report) -> None:
+    client = call.client
+    if call.id > client.last_report_call:
+        client.last_report_call = call.id
+        client.reports = client.reports or Reports()
+        sharers = max(len(job.roster.clients), job.roster.sizes.num_tasks)
+        for sample in request.samples:
+            client.reports.add(sample, limits.MAX_JOB_HISTORY_VALUES // sharers)
+    job.ledger.reply([call], m.Done())
+
+
+def _drop_out(job: Job, call: OpenCall, because: str) -> None:
+    if call.id > call.client.admitting_call:
+        job.barriers.drop_out(call.client, because)
+    job.ledger.reply([call], m.Done())
+
+
+def _cancel(job: Job, call: OpenCall, request: m.Cancel) -> None:
+    if (target := call.client.calls.get(request.call_id)) is not None:
+        job.ledger.answer([target], _CANCELLED)
+    if request.drop_out:
+        _drop_out(job, call, "it cancelled its wait at a barrier")
+    else:
+        job.ledger.reply([call], m.Done())
+
+
+def _notify(job: Job, call: OpenCall) -> None:
+    client = call.client
+    if not client.notified:
+        client.notified = True
+        job.roster.save(client)
+        job.scope.log(f"{client} has a preemption notice")
+        job.barriers.begin_loop.on_notice(client)
+    job.ledger.reply([call], m.Done())
+
+
+def _wait_finished(job: Job, call: OpenCall) -> None:
+    if job.over:
+        job.ledger.reply([call], m.Done())
+        return
+    job.ledger.check_room_to_wait(call.client)
+    job.ledger.park(call, job.finish_watchers)
+    job.finish_watchers.calls[call] = None

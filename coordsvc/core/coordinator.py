@@ -1,0 +1,190 @@
+"""The jobs of one coordinator, and the door through which every event comes."""
+
+from collections.abc import Collection, Mapping
+from functools import partial
+
+from coordsvc.core.calls import handle_call
+from coordsvc.core.client import Client, Refusal
+from coordsvc.core.effects import Effects, Refused, Send, Write
+from coordsvc.core.events import Disconnected, Event, Link, Malformed, Received, Tick
+from coordsvc.core.job import Job
+from coordsvc.core.records import JobRecord, Record
+from coordsvc.core.recovery import restore_job
+from coordsvc.core.status import job_status, job_summary
+from coordsvc.core.timing import Timing
+from coordsvc.core.world import Scope, World
+from coordsvc_proto import admin, checks
+from coordsvc_proto.messages import Call, Done, Error, ErrorCode, Hello
+
+
+class Coordinator:
+    def __init__(
+        self,
+        timing: Timing,
+        instance: str,
+        now: float,
+        stored: Mapping[str, Collection[Record]],
+    ) -> None:
+        """`instance` must be new at each start: it tells apart jobs that have had one name."""
+        self._world = World(timing, now)
+        self._instance = instance
+        self._jobs_created = 0
+        self._jobs = {
+            name: restore_job(Scope(self._world, name), records, partial(self._expire, name))
+            for name, records in stored.items()
+        }
+        self._world.unsettled_jobs = dict.fromkeys(self._jobs)
+        self._settle()
+
+    def next_deadline(self) -> float:
+        """When a `Tick` is next needed; infinity if never."""
+        return self._world.timers.next_deadline()
+
+    def handle(self, event: Event | admin.Command, now: float) -> Effects:
+        world = self._world
+        world.now = now
+        # A late tick must not change an outcome, so each deadline gets a pass of its own.
+        while world.timers.next_deadline() <= now:
+            for timer in world.timers.pop_earliest():
+                timer.fire()
+            self._settle()
+        match event:
+            case Received(link, Call() as call):
+                if (found := self._client_at(link)) is not None:
+                    handle_call(*found, call)
+                else:
+                    self._reject(link, "this slot is not connected; send Hello first")
+            case Received(link, Hello() as hello):
+                self._on_hello(link, hello)
+            case Malformed():
+                self._on_malformed(event)
+            case Disconnected(link):
+                self._disconnect(link)
+            case Received() | Tick():
+                pass
+            case _:
+                world.effects.reply = self._on_command(event)
+        self._settle()
+        effects, world.effects = world.effects, Effects()
+        return effects
+
+    def _settle(self) -> None:
+        while self._world.unsettled_jobs:
+            name, _ = self._world.unsettled_jobs.popitem()
+            if (job := self._jobs.get(name)) is not None:
+                job.settle()
+
+    def _job(self, name: str) -> Job | None:
+        self._world.unsettled_jobs[name] = None
+        return self._jobs.get(name)
+
+    def _client_at(self, link: Link) -> tuple[Job, Client] | None:
+        if (found := self._world.links.get(link)) is None:
+            return None
+        name, client_id = found
+        self._world.unsettled_jobs[name] = None
+        job = self._jobs[name]
+        return job, job.roster.clients[client_id]
+
+    def _on_hello(self, link: Link, hello: Hello) -> None:
+        if link in self._world.links:
+            self._reject(link, "this slot has had its Hello; use a new slot for each")
+            return
+        try:
+            job = self._job(hello.job)
+            if hello.job_uid and (job is None or job.record.uid != hello.job_uid):
+                raise Refusal(
+                    _forgotten(
+                        hello.job,
+                        "was deleted or expired, or the coordinator restarted without it",
+                    )
+                )
+            if job is None:
+                self._create_job(link, hello)
+            else:
+                job.connect(link, hello)
+        except checks.Invalid as invalid:
+            self._reject(link, str(invalid))
+        except Refusal as refused:
+            self._world.dismiss([link], refused.error)
+
+    def _create_job(self, link: Link, hello: Hello) -> None:
+        remedy = "free old ones with coordsvc delete, or lower --job-ttl"
+        checks.within("MAX_JOBS", len(self._jobs) + 1, "the number of jobs", remedy)
+        self._jobs_created += 1
+        record = JobRecord(uid=f"{self._instance}-{self._jobs_created}")
+        job = Job(Scope(self._world, hello.job), record, partial(self._expire, hello.job))
+        job.connect(link, hello)  # A refused first client leaves no job behind.
+        self._jobs[hello.job] = job
+
+    def _on_malformed(self, event: Malformed) -> None:
+        found = self._client_at(event.link)
+        if found is None or not event.call_id:
+            self._reject(event.link, event.reason)
+            return
+        job, client = found
+        job.ledger.acknowledge(client, event.acks)
+        error = Error(ErrorCode.INVALID_REQUEST, event.reason)
+        self._world.effects.sends.append(Send(error, [(event.link, event.call_id)]))
+
+    def _reject(self, link: Link, reason: str) -> None:
+        self._disconnect(link)
+        self._world.dismiss([link], Error(ErrorCode.INVALID_REQUEST, reason))
+
+    def _disconnect(self, link: Link) -> None:
+        if (found := self._client_at(link)) is not None:
+            del self._world.links[link]
+            job, client = found
+            job.disconnect(client, self._world.timing.reconnect_grace)
+
+    def _on_command(self, command: admin.Command) -> admin.Reply | Refused:
+        if isinstance(command, admin.ListJobsRequest):
+            return admin.JobList(tuple(job_summary(job) for _, job in sorted(self._jobs.items())))
+        if (job := self._job(command.job)) is None:
+            message = f"there is no job {command.job!r}; coordsvc status lists the jobs"
+            return Refused(message, unknown_job=True)
+        match command:
+            case admin.GetJobRequest():
+                return job_status(job)
+            case admin.ReportExitRequest():
+                return _report_exit(job, command)
+            case admin.ExcludeTaskRequest():
+                return _exclude(job, command.task_id)
+            case admin.AbortJobRequest() if job.over:
+                return Refused(job.end_error().message)
+            case admin.AbortJobRequest():
+                job.fail(f"aborted: {command.reason}")
+            case admin.DeleteJobRequest():
+                self._forget(command.job, "was deleted")
+        return Done()
+
+    def _expire(self, name: str) -> None:
+        self._forget(name, f"expired, with no client for {self._world.timing.job_ttl:g} s")
+
+    def _forget(self, name: str, fate: str) -> None:
+        job = self._jobs.pop(name)
+        job.disband(_forgotten(name, fate))
+        job.scope.log(fate)
+        self._world.effects.writes.append(Write(name, None, None))
+
+
+def _forgotten(job: str, fate: str) -> Error:
+    return Error(ErrorCode.JOB_FAILED, f"job {job!r} {fate}; restart all of its workers")
+
+
+def _exclude(job: Job, task_id: int) -> Done | Refused:
+    client = job.roster.clients.get(task_id)
+    if client is None or not client.synced:
+        state = f"is {client.state}" if client else "has never connected"
+        return Refused(f"task {task_id} {state}, and only a synced task can be excluded")
+    job.barriers.drop_out(client, "an operator excluded it")
+    return Done()
+
+
+def _report_exit(job: Job, command: admin.ReportExitRequest) -> admin.ExitOutcome:
+    client = job.roster.clients.get(command.task_id)
+    if client is None or client.launch_id != command.launch_id:
+        return admin.ExitOutcome(job.state, "")
+    job.on_exit(client, command.cause)
+    job.settle()
+    return admin.ExitOutcome(job.state, client.state)

@@ -1,0 +1,48 @@
+"""What a coordinator asks of its host: store the writes, and only then send."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from coordsvc.core.events import Link
+from coordsvc.core.records import Record, RecordKey
+from coordsvc_proto.admin import Reply
+from coordsvc_proto.messages import ServerBody
+
+
+class Write(NamedTuple):
+    """Stores a record. No record deletes the key, and no key deletes the whole job."""
+
+    job: str
+    key: RecordKey | None
+    record: Record | None
+
+
+class Send(NamedTuple):
+    body: ServerBody
+    to: Sequence[tuple[Link, int]]
+    """Each link, with the id of the call that this answers (0 for none)."""
+
+
+class LogLine(NamedTuple):
+    job: str
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    """An operator's command cannot be carried out."""
+
+    message: str
+    unknown_job: bool = False
+
+
+@dataclass(slots=True)
+class Effects:
+    writes: list[Write] = field(default_factory=list)
+    """To be stored together or not at all."""
+    sends: list[Send] = field(default_factory=list)
+    log: list[LogLine] = field(default_factory=list)
+    reply: Reply | Refused | None = None
+    """Answers an operator's command."""

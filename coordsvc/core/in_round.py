@@ -1,0 +1,100 @@
+"""Barriers inside a round."""
+
+from coordsvc.core.client import Client, OpenCall, Refusal
+from coordsvc.core.gathering import Ballot, Context, Gathering, check_task_set
+from coordsvc.core.missed import BarrierKey, MissedTimeouts
+from coordsvc_proto.messages import Barrier, OnTimeout
+from coordsvc_proto.taskset import TaskSet
+
+
+class InRoundBarriers:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.open: dict[BarrierKey, _Use] = {}
+        self.missed = MissedTimeouts(context)
+        self.waiting = 0
+
+    def arrive(self, call: OpenCall, request: Barrier) -> None:
+        client, roster = call.client, self.context.roster
+        check_task_set(self.context, client, request.tasks)
+        if not client.synced or request.round != roster.round.number:
+            raise Refusal(client.unsynced_error())
+        everyone = request.tasks is None or request.tasks.bounds == (0, roster.sizes.max_tasks)
+        key = (request.name, None if everyone else request.tasks)
+        if (error := self.missed.tell(key, client.id)) is not None:
+            self.context.ledger.answer([call], error, about_round=True)
+            return
+        use = self.open.get(key) or _Use(self, key, request)
+        use.ballot.cast(client.id, request)
+        use.add(call)
+        client.wait = call
+
+    def on_drop(self, client: Client) -> None:
+        if client.wait is not None and isinstance(client.wait.place, _Use):
+            self.context.ledger.answer([client.wait], client.unsynced_error(), about_round=True)
+        for use in self.open.values():
+            use.on_drop(client.id)
+
+
+class _Use(Gathering):
+    """Open from its first arrival until nobody waits at it."""
+
+    def __init__(self, barriers: InRoundBarriers, key: BarrierKey, first: Barrier) -> None:
+        super().__init__(barriers.context, first.name)
+        self.ballot = Ballot()
+        self._barriers = barriers
+        self._key = key
+        self._tasks = key[1]
+        self._awaited = len(self.context.roster.synced)
+        if self._tasks is not None:
+            self._awaited = len(self.context.roster.synced_among(self._tasks))
+        self._policy = first.on_timeout
+        self._expired = False
+        timeout = float("inf") if first.timeout is None else first.timeout
+        self._timer = self.context.scope.after(timeout, self._expire)
+        barriers.open[key] = self
+
+    def add(self, call: OpenCall) -> None:
+        super().add(call)
+        self._barriers.waiting += 1
+
+    def remove(self, call: OpenCall) -> None:
+        super().remove(call)
+        self._barriers.waiting -= 1
+        self.ballot.withdraw(call.client.id)
+        if not self.waits:
+            self._timer.cancel()
+            del self._barriers.open[self._key]
+
+    def on_drop(self, task_id: int) -> None:
+        if self._tasks is None or task_id in self._tasks:
+            self._awaited -= 1
+            self.touch()
+
+    def settle(self) -> None:
+        if not self.waits:
+            return
+        if len(self.waits) < self._awaited:
+            if self._expired:
+                self._time_out()
+        elif not self.held_by_grace:
+            departed = self.context.roster.departed()
+            if self._tasks is not None:
+                departed &= self._tasks
+            released = self.ballot.result(None, departed)
+            self.context.ledger.answer(self.waits.values(), released, about_round=True)
+
+    def missing(self) -> TaskSet:
+        return self.context.roster.synced_among(self._tasks) - self.arrived()
+
+    def _expire(self) -> None:
+        self._expired = True
+        self.touch()
+
+    def _time_out(self) -> None:
+        if self._policy is OnTimeout.EXCLUDE and self.exclude_stragglers(len(self.waits)):
+            return
+        error = self.timeout_error("raise timeout, or pass on_timeout='exclude'")
+        self.context.scope.log(error.message, warning=True)
+        self.context.ledger.answer(self.waits.values(), error, about_round=True)
+        self._barriers.missed.add(self._key, error)

@@ -1,0 +1,84 @@
+"""Who is in a job, and who is in its round."""
+
+from dataclasses import replace
+
+from coordsvc.core.client import Client
+from coordsvc.core.records import RoundRecord, Sizes
+from coordsvc.core.world import Scope
+from coordsvc_proto.taskset import NO_TASKS, TaskSet
+
+
+class Roster:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self.sizes = Sizes()
+        self.clients: dict[int, Client] = {}
+        self.synced: dict[int, Client] = {}
+        self.in_grace: set[int] = set()
+        self.round = RoundRecord()
+        self.cold_since = scope.world.now
+        self._dropped: list[int] = []
+        self._departed = NO_TASKS
+        self._survivors: tuple[int, TaskSet] | None = None
+
+    @property
+    def cold(self) -> bool:
+        return not self.synced
+
+    def save(self, client: Client) -> None:
+        self._scope.store(("client", client.id), client.record())
+
+    def departed(self) -> TaskSet:
+        """The members of this round that have dropped out."""
+        if self._dropped:
+            self._departed |= TaskSet.of(self._dropped)
+            self._dropped.clear()
+        return self._departed
+
+    def survivors(self, round_number: int) -> TaskSet:
+        """The members of that round that have stayed synced ever since."""
+        if self._survivors is None or self._survivors[0] != round_number:
+            ids = [each.id for each in self.synced.values() if each.synced_ever_since(round_number)]
+            self._survivors = (round_number, TaskSet.of(ids))
+        return self._survivors[1]
+
+    def synced_among(self, tasks: TaskSet | None) -> TaskSet:
+        synced = self.round.members - self.departed()
+        return synced if tasks is None else synced & tasks
+
+    def admit(self, client: Client, call_id: int) -> None:
+        """Takes effect in the round that `start_round` is about to open."""
+        client.synced_since = self.round.number + 1
+        client.admitting_call = call_id
+        self.synced[client.id] = client
+        self.save(client)
+
+    def start_round(self, step: int, members: TaskSet) -> None:
+        last = self.round
+        self._set_round(RoundRecord(last.number + 1, step, max(step, last.highest_step), members))
+        self._dropped.clear()
+        self._departed = NO_TASKS
+        self._survivors = None
+
+    def drop(self, client: Client, because: str) -> None:
+        client.synced_since = None
+        client.unsynced_because = because
+        del self.synced[client.id]
+        self.save(client)
+        self._dropped.append(client.id)
+        self._survivors = None
+        if self.cold:
+            self.cold_since = self._scope.world.now
+
+    def note_done(self, client: Client) -> None:
+        if client.id in self.round.members and not self.round.member_done:
+            self._set_round(replace(self.round, member_done=True))
+
+    def restore(self, last_round: RoundRecord) -> None:
+        self.synced = {client.id: client for client in self.clients.values() if client.synced}
+        self.round = last_round
+        self._departed = last_round.members - TaskSet.of(self.synced)
+
+    def _set_round(self, record: RoundRecord) -> None:
+        self.round = record
+        self._scope.store(("round",), record)

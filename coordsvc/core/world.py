@@ -1,0 +1,60 @@
+"""What all of a coordinator's jobs share, and one job's handle on it."""
+
+from collections.abc import Callable
+
+from coordsvc.core.effects import Effects, LogLine, Send, Write
+from coordsvc.core.events import Link
+from coordsvc.core.records import Record, RecordKey
+from coordsvc.core.timers import Timer, Timers
+from coordsvc.core.timing import Timing
+from coordsvc_proto.messages import Error, Goodbye
+
+
+class World:
+    def __init__(self, timing: Timing, now: float) -> None:
+        self.timing = timing
+        self.now = now
+        self.timers = Timers()
+        self.effects = Effects()
+        self.links: dict[Link, tuple[str, int]] = {}
+        """The job and client id behind each link."""
+        self.unsettled_jobs: dict[str, None] = {}
+
+    def dismiss(self, links: list[Link], error: Error) -> None:
+        """Says the last word to these links."""
+        for link in links:
+            self.links.pop(link, None)
+        if links:
+            self.effects.sends.append(Send(Goodbye(error), [(link, 0) for link in links]))
+
+
+class Scope:
+    """Timers, storage and the log, for one job."""
+
+    def __init__(self, world: World, job: str) -> None:
+        self.world = world
+        self.job = job
+        self._stale_keys: list[RecordKey] = []
+
+    def at(self, deadline: float, action: Callable[[], None]) -> Timer:
+        def fire() -> None:
+            self.world.unsettled_jobs[self.job] = None
+            action()
+
+        return self.world.timers.add(deadline, fire)
+
+    def after(self, delay: float, action: Callable[[], None]) -> Timer:
+        return self.at(self.world.now + delay, action)
+
+    def store(self, key: RecordKey, record: Record | None) -> None:
+        writes = self.world.effects.writes
+        writes.append(Write(self.job, key, record))
+        writes.extend(Write(self.job, stale, None) for stale in self._stale_keys)
+        self._stale_keys.clear()
+
+    def erase_with_next_write(self, key: RecordKey) -> None:
+        """For a record that is harmless if it survives a crash, and not worth a write."""
+        self._stale_keys.append(key)
+
+    def log(self, text: str, *, warning: bool = False) -> None:
+        self.world.effects.log.append(LogLine(self.job, text, warning))

@@ -1,0 +1,13 @@
+"""`coordsvc demo`: the workers, their model, and the director that kills one of them."""
+
+WORKERS = 4
+STEPS = 300
+VICTIM = 0
+KILL_STEP = 60
+TARGET_ACCURACY = 0.95
+
+# Keys through which the workers tell the director what they saw.
+MID_STEP = "victim is mid-step"
+PASSED_WITHOUT = "passed without the victim"
+REJOINED = "victim rejoined at step"
+ACCURACY = "test accuracy"

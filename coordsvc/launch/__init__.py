@@ -1,0 +1,6 @@
+"""Starts a job's workers, and restarts those that fail."""
+
+from coordsvc.launch.launcher import Launcher, Plan, fresh_job_name
+from coordsvc.launch.process import StartError
+
+__all__ = ["Launcher", "Plan", "StartError", "fresh_job_name"]

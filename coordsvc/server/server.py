@@ -1,0 +1,181 @@
+"""Listens, and ties the gRPC methods to the engine."""
+
+import asyncio
+import errno
+import ipaddress
+import logging
+import socket
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self, TypeVar
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from coordsvc.core import Refused, Timing
+from coordsvc.server.engine import Engine
+from coordsvc.server.streams import Context, Streams
+from coordsvc.store import MemoryStore, Store
+from coordsvc_client._address import Address
+from coordsvc_client._channel import resolve
+from coordsvc_proto import admin, limits, wire
+from coordsvc_proto.checks import Invalid
+
+_log = logging.getLogger("coordsvc.server")
+_T = TypeVar("_T")
+
+DEFAULT_HEARTBEAT_TIMEOUT = 10.0
+_PENDING_STREAMS = 100_000
+_LONGEST_MS = 2**31 - 2
+
+
+class ListenError(Exception):
+    """The server cannot have its address. The message gives the cause and the remedy."""
+
+
+def run_event_loop(main: Coroutine[Any, Any, _T]) -> _T:
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.run(main)
+    return uvloop.run(main)
+
+
+class Server:
+    """Serves for the length of an `async with` block."""
+
+    def __init__(
+        self,
+        listen: Address,
+        timing: Timing,
+        heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT,
+        store: Store | None = None,
+    ) -> None:
+        self.address = listen
+        """Once serving, its port is never 0."""
+        self._timing = timing
+        self._heartbeat_timeout = heartbeat_timeout
+        self._store = store or MemoryStore()
+        self._streams = Streams()
+        self._health = health.aio.HealthServicer()
+
+    async def __aenter__(self) -> Self:
+        numeric = _bindable(self.address)
+        stored = await self._store.load()
+        self._engine = Engine(self._timing, self._store, stored, self._streams.deliver)
+        self._grpc = grpc.aio.server(options=self._options())
+        self._add_services()
+        port = self.address.port
+        try:
+            for each in numeric:
+                port = self._grpc.add_insecure_port(str(each._replace(port=port)))
+        except RuntimeError:
+            raise ListenError(f"cannot listen on {self.address}; choose another address") from None
+        self.address = self.address._replace(port=port)
+        await self._health.set(wire.SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        await self._grpc.start()
+        self._running = asyncio.create_task(self._engine.run())
+        _log.info("listening on %s", self.address)
+        if not all(ipaddress.ip_address(each.host).is_loopback for each in numeric):
+            _log.warning("anyone who can reach %s can join, read and end its jobs", self.address)
+        return self
+
+    @property
+    def local_address(self) -> Address:
+        """Where a client on this machine reaches it."""
+        loopback = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+        return self.address._replace(host=loopback.get(self.address.host, self.address.host))
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._health.enter_graceful_shutdown()
+        # The engine goes first, or it would take the closing of the streams for lost tasks.
+        self._running.cancel()
+        await asyncio.wait([self._running])
+        await self._grpc.stop(None)
+        with suppress(asyncio.CancelledError):
+            self._running.result()
+
+    async def run_until(self, work: Coroutine[Any, Any, _T]) -> _T:
+        """Awaits `work`, unless the coordinator breaks first: then raises the cause."""
+        task = asyncio.create_task(work)
+        try:
+            await asyncio.wait([task, self._running], return_when=asyncio.FIRST_COMPLETED)
+            if self._running.done():
+                self._running.result()
+            return task.result()
+        finally:
+            task.cancel()
+
+    def _options(self) -> list[tuple[str, int]]:
+        # The server cannot tell a stream that its own ping closed from any other, so the grace
+        # period follows both, and is taken out of the ping's share of the heartbeat timeout.
+        heartbeat = self._heartbeat_timeout
+        ping_timeout = _milliseconds(max(heartbeat - self._timing.reconnect_grace, heartbeat / 2))
+        return [
+            ("grpc.so_reuseport", 0),  # Else a second server would silently share the port.
+            ("grpc.keepalive_time_ms", _milliseconds(heartbeat / 10)),
+            ("grpc.keepalive_timeout_ms", ping_timeout),
+            ("grpc.http2.ping_timeout_ms", ping_timeout),
+            ("grpc.keepalive_permit_without_calls", 1),
+            ("grpc.http2.max_pings_without_data", 0),
+            ("grpc.http2.max_ping_strikes", 0),
+            ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES),
+            # By default gRPC drops streams when a few thousand workers start at once.
+            ("grpc.server.max_pending_requests", _PENDING_STREAMS),
+            ("grpc.server.max_pending_requests_hard_limit", _PENDING_STREAMS),
+        ]
+
+    def _add_services(self) -> None:
+        methods: dict[str, Any] = {"Session": grpc.stream_stream_rpc_method_handler(self._session)}
+        for kind, name in admin.METHODS.items():
+            methods[name] = grpc.unary_unary_rpc_method_handler(partial(self._command, kind))
+        handler = grpc.method_handlers_generic_handler(wire.SERVICE, methods)
+        self._grpc.add_generic_rpc_handlers([handler])
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        services = (wire.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(services, self._grpc)
+
+    async def _session(self, batches: AsyncIterator[bytes], context: Context) -> None:
+        await self._streams.serve(self._engine, batches, context)
+
+    async def _command(self, kind: type[admin.Command], request: bytes, context: Context) -> bytes:
+        try:
+            command = wire.parse(kind, request)
+        except Invalid as invalid:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(invalid))
+        reply = await self._engine.ask(command)
+        if isinstance(reply, Refused):
+            code = grpc.StatusCode.FAILED_PRECONDITION
+            # Details travel in a header, which clients cap at a few KiB.
+            details = reply.message[:600]
+            await context.abort(grpc.StatusCode.NOT_FOUND if reply.unknown_job else code, details)
+        return wire.serialize(reply)
+
+
+def _milliseconds(seconds: float) -> int:
+    return max(1, round(min(seconds * 1000, _LONGEST_MS)))
+
+
+def _bindable(address: Address) -> list[Address]:
+    """The numeric addresses to bind. gRPC would not say why it cannot, or settle for some."""
+    try:
+        candidates = resolve(address)
+    except OSError as error:
+        raise ListenError(f"cannot resolve {address.host}: {error}; check --listen") from None
+    usable, reason = [], ""
+    for each in candidates:
+        family = socket.AF_INET6 if ":" in each.host else socket.AF_INET
+        try:
+            socket.create_server(each, family=family).close()
+            usable.append(each)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise ListenError(
+                    f"{address} is already in use; stop what listens there, or choose another port"
+                ) from None
+            reason = str(error.strerror).partition(" (")[0]
+    if not usable:
+        raise ListenError(f"cannot listen on {address}: {reason}; choose another address")
+    return usable

@@ -1,0 +1,55 @@
+"""Every limit on what a client may ask of a coordinator. docs/limits.md lists the same values."""
+
+_KIB = 1024
+_MIB = 1024 * _KIB
+
+# Ten times the largest job that one coordinator is meant for.
+MAX_TASKS = 1_000_000
+# Finished jobs count until they are deleted or expire, so leave room for a day of short runs.
+MAX_JOBS = 10_000
+# In one job. Observers that are lost or gone make room for new ones.
+MAX_OBSERVERS = 1024
+# Of a job, barrier, key or metric. Long enough for a path used as a key.
+MAX_NAME_BYTES = 1024
+# Leaves room in a signed 64-bit integer for counting on from it.
+MAX_STEP = 2**62
+
+# Room for the gradients of a small model. Every member receives every payload, so larger arrays
+# should travel between the workers.
+MAX_PAYLOAD_BYTES = 16 * _MIB
+MAX_GATHERED_BYTES = 128 * _MIB
+# Meant for addresses and device lists. A joiner receives the whole job's.
+MAX_METADATA_BYTES = 64 * _KIB
+MAX_JOB_METADATA_BYTES = 128 * _MIB
+
+# In one job: several keys for each task of the largest.
+MAX_KEYS = 1_000_000
+MAX_VALUE_BYTES = 16 * _MIB
+MAX_KEY_SPACE_BYTES = 256 * _MIB
+
+# Distinct names from one client.
+MAX_METRICS = 256
+# Reports kept for one client, and values kept in the histories of one job.
+MAX_HISTORY_REPORTS = 100
+MAX_JOB_HISTORY_VALUES = 200_000
+
+# Of one client: enough to wait for a key from each of thousands of peers at once.
+MAX_OPEN_WAITS = 10_000
+# Waits plus unacknowledged answers. Above MAX_OPEN_WAITS, so that a wait can always be cancelled.
+MAX_OPEN_CALLS = 16_384
+# In one job. Checkpoint uploads keep only a few open.
+MAX_SIDE_BARRIERS = 1024
+# Set-up releases recorded in one job, and their payloads.
+MAX_SETUP_RECORDS = 4096
+MAX_SETUP_BYTES = 256 * _MIB
+# Timeouts in one round that some task has yet to hear of.
+MAX_MISSED_TIMEOUTS = 1024
+# Replaced incarnations of one task that are still recognised if their first Hello comes again.
+MAX_REPLACED_NONCES = 8
+
+# A few screens of text.
+MAX_ERROR_BYTES = 8 * _KIB
+# The largest payload, with room for its task set and for small calls batched with it.
+MAX_MESSAGE_BYTES = 32 * _MIB
+# A stream with this much unsent is not read until it catches up.
+MAX_UNSENT_BYTES = 1 * _MIB

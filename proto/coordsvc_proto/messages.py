@@ -1,0 +1,358 @@
+"""The messages of a session as plain frozen values. Requests are checked when they are built.
+
+Each class has the name and the fields of a message in `coordinator.proto`, which documents them.
+"""
+
+import math
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from coordsvc_proto import checks
+from coordsvc_proto.status import JobStatus, Sample
+from coordsvc_proto.taskset import NO_TASKS, TaskSet
+
+NONCE_BYTES = 16
+COUNTER_RANGE = range(-(2**63), 2**63)
+
+
+class ErrorCode(IntEnum):
+    UNKNOWN = 0
+    UNSYNCED = 1
+    BARRIER_TIMEOUT = 2
+    BARRIER_MISMATCH = 3
+    SUPERSEDED = 4
+    PREEMPTED = 5
+    JOB_FINISHED = 6
+    JOB_FAILED = 7
+    KEY_EXISTS = 8
+    KEY_TIMEOUT = 9
+    INVALID_REQUEST = 10
+    ACCESS_DENIED = 11
+    UNAVAILABLE = 12
+    CANCELLED = 13
+    LEFT = 14
+
+    @classmethod
+    def _missing_(cls, value: object) -> "ErrorCode":
+        return cls.UNKNOWN  # From a newer coordinator; its message still explains it.
+
+
+class OnTimeout(IntEnum):
+    FAIL = 0
+    EXCLUDE = 1
+
+
+class Departure(IntEnum):
+    FAILED = 0
+    DONE = 1
+    PREEMPTED = 2
+
+
+@dataclass(frozen=True, slots=True)
+class BeginLoop:
+    step: int | None = None
+    timeout: float | None = None
+    on_timeout: OnTimeout = OnTimeout.FAIL
+    quorum_timeout: float | None = None
+    step_read_after_round: int | None = None
+
+    def __post_init__(self) -> None:
+        checks.count(self.step, "step", "MAX_STEP")
+        checks.duration(self.timeout, "timeout")
+        checks.duration(self.quorum_timeout, "quorum_timeout")
+
+
+@dataclass(frozen=True, slots=True)
+class Barrier:
+    round: int
+    name: str
+    tasks: TaskSet | None = None
+    objects: bool = False
+    payload: bytes | None = None
+    timeout: float | None = None
+    on_timeout: OnTimeout = OnTimeout.FAIL
+
+    def __post_init__(self) -> None:
+        checks.arrival(self.name, self.payload, self.timeout)
+        checks.task_set(self.tasks)
+
+
+@dataclass(frozen=True, slots=True)
+class SetupBarrier:
+    name: str
+    tasks: TaskSet | None = None
+    occurrence: int = 0
+    objects: bool = False
+    payload: bytes | None = None
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        checks.arrival(self.name, self.payload, self.timeout)
+        checks.task_set(self.tasks)
+
+
+@dataclass(frozen=True, slots=True)
+class SideBarrier:
+    round: int
+    name: str
+    objects: bool = False
+    payload: bytes | None = None
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        checks.arrival(self.name, self.payload, self.timeout)
+
+
+@dataclass(frozen=True, slots=True)
+class WaitDeparture:
+    round: int
+    world_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class DropOut:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    call_id: int
+    drop_out: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class NotifyPreemption:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Abort:
+    reason: str
+
+    def __post_init__(self) -> None:
+        checks.text(self.reason, "the reason", "MAX_ERROR_BYTES")
+
+
+@dataclass(frozen=True, slots=True)
+class WaitFinished:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Leave:
+    how: Departure
+    error: str = ""
+
+    def __post_init__(self) -> None:
+        checks.text(self.error, "the error", "MAX_ERROR_BYTES")
+
+
+@dataclass(frozen=True, slots=True)
+class SetKey:
+    key: str
+    value: bytes
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        checks.name(self.key, "the key")
+        remedy = "put the data in shared storage and store its name"
+        checks.within("MAX_VALUE_BYTES", len(self.value), "the value's size in bytes", remedy)
+
+
+@dataclass(frozen=True, slots=True)
+class GetKey:
+    key: str
+    wait: bool = False
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        checks.name(self.key, "the key")
+        checks.duration(self.timeout, "timeout")
+
+
+@dataclass(frozen=True, slots=True)
+class ListKeys:
+    prefix: str
+
+    def __post_init__(self) -> None:
+        checks.text(self.prefix, "the prefix")
+
+
+@dataclass(frozen=True, slots=True)
+class DeleteKey:
+    key: str
+
+    def __post_init__(self) -> None:
+        checks.name(self.key, "the key")
+
+
+@dataclass(frozen=True, slots=True)
+class IncrementKey:
+    key: str
+    by: int = 1
+
+    def __post_init__(self) -> None:
+        checks.name(self.key, "the key")
+        if self.by not in COUNTER_RANGE:
+            raise checks.Invalid("by does not fit a signed 64-bit integer; give a smaller one")
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    samples: tuple[Sample, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class GetStatus:
+    pass
+
+
+Request = (
+    BeginLoop
+    | Barrier
+    | SetupBarrier
+    | SideBarrier
+    | WaitDeparture
+    | DropOut
+    | Cancel
+    | NotifyPreemption
+    | Abort
+    | WaitFinished
+    | Leave
+    | SetKey
+    | GetKey
+    | ListKeys
+    | DeleteKey
+    | IncrementKey
+    | Report
+    | GetStatus
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Hello:
+    job: str
+    task_id: int | None
+    nonce: bytes
+    attempt: int = 1
+    job_uid: str = ""
+    open_calls: tuple[int, ...] = ()
+    num_tasks: int | None = None
+    min_tasks: int | None = None
+    max_tasks: int | None = None
+    unrecoverable: bool = False
+    metadata: bytes = b""
+    launch_id: str = ""
+
+    def __post_init__(self) -> None:
+        checks.name(self.job, "the job's name")
+        checks.task_id(self.task_id)
+        if len(self.nonce) != NONCE_BYTES:
+            raise checks.Invalid(f"the nonce has {len(self.nonce)} bytes; send {NONCE_BYTES}")
+        checks.text(self.job_uid, "job_uid")
+        checks.count(self.num_tasks, "num_tasks", "MAX_TASKS", lowest=1)
+        checks.count(self.min_tasks, "min_tasks", "MAX_TASKS", lowest=1)
+        checks.count(self.max_tasks, "max_tasks", "MAX_TASKS", lowest=1)
+        remedy = "store the data under a key"
+        checks.within("MAX_METADATA_BYTES", len(self.metadata), "metadata's size in bytes", remedy)
+        checks.text(self.launch_id, "launch_id")
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    id: int
+    request: Request
+    acks: tuple[int, ...] = ()
+    waited: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.id < 1:
+            raise checks.Invalid("the call has no id; number calls from 1")
+        if not 0 <= self.waited < math.inf:
+            raise checks.Invalid(f"waited is {self.waited}; give finite seconds from 0 up")
+
+
+@dataclass(frozen=True, slots=True)
+class Detach:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class ClientFrame:
+    slot: int
+    body: Hello | Call | Detach
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Error:
+    code: ErrorCode
+    message: str
+    missing: TaskSet = NO_TASKS
+    arrived: TaskSet = NO_TASKS
+    waiting: dict[str, TaskSet] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class RoundStarted:
+    number: int
+    step: int
+    members: TaskSet | None
+    joined: TaskSet
+    departed: TaskSet
+    sole_source: int | None
+    preempted: TaskSet
+    rolled_back_from: int | None
+    metadata: dict[int, bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class StepStale:
+    round: int
+
+
+@dataclass(frozen=True, slots=True)
+class Released:
+    members: TaskSet | None
+    departed: TaskSet
+    objected: TaskSet
+    payloads: dict[int, bytes]
+    replayed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Survivors:
+    tasks: TaskSet
+
+
+@dataclass(frozen=True, slots=True)
+class KeyValues:
+    items: dict[str, bytes]
+
+
+Answer = Error | Done | RoundStarted | StepStale | Released | Survivors | KeyValues | JobStatus
+
+
+@dataclass(frozen=True, slots=True)
+class Welcome:
+    job_uid: str
+    incarnation: int
+
+
+@dataclass(frozen=True, slots=True)
+class Goodbye:
+    error: Error
+
+
+ServerBody = Welcome | Goodbye | Answer
+
+
+@dataclass(frozen=True, slots=True)
+class ServerFrame:
+    slots: tuple[int, ...]
+    call_ids: tuple[int, ...]
+    body: ServerBody

@@ -1,0 +1,71 @@
+"""What `client.status()` and `coordsvc status` show."""
+
+from dataclasses import dataclass, field
+
+from coordsvc_proto import checks
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """One call of `client.report`."""
+
+    step: int | None
+    metrics: dict[str, float]
+
+    def __post_init__(self) -> None:
+        checks.count(self.step, "step", "MAX_STEP")
+        checks.within("MAX_METRICS", len(self.metrics), "the number of metrics", "report fewer")
+        for name in self.metrics:
+            checks.name(name, "a metric's name")
+
+
+@dataclass(frozen=True, slots=True)
+class MetricSummary:
+    """One metric over the latest value of each task. One NaN makes all three figures NaN."""
+
+    mean: float
+    min: float
+    max: float
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class TaskStatus:
+    """One task or observer."""
+
+    state: str
+    """One of synced, unsynced, observing, lost, done, left and failed."""
+    incarnation: int
+    reconnecting: bool
+    preempted: bool
+    waiting_at: str | None
+    waiting_seconds: float | None
+    last_error: str | None
+    step: int | None
+    """The last step given with a report."""
+    metrics: dict[str, float]
+    history: tuple[Sample, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class JobStatus:
+    """A job at one moment."""
+
+    name: str
+    state: str
+    """One of cold, running, finished and failed."""
+    reason: str
+    """Why it failed."""
+    num_tasks: int
+    min_tasks: int
+    max_tasks: int
+    round: int
+    step: int | None
+    synced: int
+    """How many tasks are synced."""
+    tasks: dict[int, TaskStatus] = field(default_factory=dict)
+    """Every task that has ever connected."""
+    observers: tuple[TaskStatus, ...] = ()
+    waits: tuple[str, ...] = ()
+    """A line for each barrier, saying whom it waits for."""
+    metrics: dict[str, MetricSummary] = field(default_factory=dict)
