@@ -1,1 +1,1 @@
-"""Checks histories against the guarantees."""
+"""Records what clients asked and were told, and checks that against the guarantees."""

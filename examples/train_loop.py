@@ -1,0 +1,35 @@
+"""Data-parallel training that goes on when a worker is killed.
+
+coordsvc run -n 4 -- python examples/train_loop.py CHECKPOINT_DIRECTORY [STEPS]
+"""
+
+import asyncio
+import sys
+
+from toy_model import Checkpoints, apply, gradient
+
+import coordsvc_client
+
+
+async def main(directory: str, steps: int) -> None:
+    checkpoints = Checkpoints(directory)
+    async with coordsvc_client.connect(preemption_signal="SIGTERM") as client:
+        await client.barrier("data_ready")  # A restarted worker passes this at once.
+        async for rnd in client.loop(steps, start=checkpoints.latest_step):
+            with rnd:  # Left out meanwhile? Back to begin_loop.
+                weights = checkpoints.restore(rnd.step)
+                loss, update = gradient(weights, rnd.step, rnd.rank)
+                done = await client.barrier("end_loop", payload=update)
+                checkpoints.save_once(apply(weights, list(done.payloads.values())), rnd.step + 1)
+                await client.barrier("checkpoint")
+                client.report({"loss": loss}, step=rnd.step)
+        print("weights:", checkpoints.restore(steps).round(3).tolist())
+
+
+if __name__ == "__main__":
+    try:
+        asyncio.run(main(sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 200))
+    except coordsvc_client.JobFinished:
+        print("the others have finished the job")
+    except coordsvc_client.Preempted:
+        sys.exit("preempted: exiting with a failure, to be restarted")

@@ -1,0 +1,69 @@
+"""Timeouts of barriers inside a round."""
+
+from coordsvc_client import BarrierTimeout, Unsynced
+from tests.scenarios.story import raised
+
+
+def test_the_first_arrival_sets_the_timeout_and_the_policy(story):
+    a, b, _ = story.running(3)
+    first = a.barrier("sync", timeout=10)
+    story.wait(4)
+    second = b.barrier("sync", timeout=1, on_timeout="exclude")
+    story.wait(5.9)
+    assert second.pending
+    story.wait(0.2)
+    for call in (first, second):
+        error = raised(call, BarrierTimeout, "'sync' has tasks 0-1 and waits for task 2")
+        assert (error.arrived, error.missing) == ((0, 1), (2,))
+    assert story.status().synced == 3
+
+
+def test_a_paused_task_hears_once_of_each_use_it_missed_even_across_a_coordinator_restart(story):
+    a, b = story.running(2)
+    for _ in range(2):
+        a.barrier("sync", timeout=1)
+        story.wait(1)
+        story.restart_coordinator()
+    third = a.barrier("sync")
+    for _ in range(2):
+        assert raised(b.barrier("sync"), BarrierTimeout).missing == (1,)
+        assert third.pending
+    assert b.barrier("sync").result == third.result
+
+
+def test_a_missed_timeout_ends_with_its_round(story):
+    a, b = story.running(2)
+    a.barrier("sync", timeout=1)
+    story.wait(1)
+    story.next_round(a, b)
+    assert b.barrier("sync").pending
+
+
+def test_exclude_drops_the_rest_if_half_have_arrived(story):
+    a, b, c, d = story.running(4)
+    first = a.barrier("sync", timeout=5, on_timeout="exclude")
+    b.barrier("sync")
+    elsewhere = c.barrier("other", tasks=[2, 3])
+    story.wait(5)
+    assert (first.result.members, first.result.departed) == ((0, 1), (2, 3))
+    raised(elsewhere, Unsynced, "missed the timeout of 'sync'")
+    raised(d.barrier("sync"), Unsynced)
+
+
+def test_a_minority_excludes_nobody(story):
+    a, b, _ = story.running(3)
+    first = a.barrier("sync", timeout=5, on_timeout="exclude")
+    story.wait(5)
+    raised(first, BarrierTimeout)
+    raised(b.barrier("sync"), BarrierTimeout)
+    assert story.status().synced == 3
+
+
+def test_a_long_wait_is_explained_in_the_log_every_30_seconds(story):
+    a, _ = story.running(2)
+    a.barrier("sync", timeout=None)
+    story.wait(65)
+    assert [line for line in story.log if "waits" in line] == [
+        "after 30 s, 'sync' has task 0 and waits for task 1",
+        "after 60 s, 'sync' has task 0 and waits for task 1",
+    ]

@@ -1,0 +1,278 @@
+"""One seeded run: a training job under random faults, and then without.
+
+To replay a seed and read the coordinator's log: python -m tests.simulation.run SEED
+"""
+
+import logging
+import sys
+from asyncio import CancelledError
+from collections import Counter
+from contextlib import suppress
+
+from coordsvc.chaos.checkers import violations
+from coordsvc.core import Timing
+from coordsvc_client import (
+    BarrierMismatch,
+    BarrierTimeout,
+    CoordinationError,
+    JobFinished,
+    Preempted,
+    Superseded,
+    Unsynced,
+)
+from coordsvc_proto import admin
+from tests.simulation.cluster import HEARTBEAT_TIMEOUT, Cluster, Worker
+
+FAULTS = (
+    "kill",
+    "kill and tell",
+    "kill all",
+    "duplicate",
+    "pause",
+    "cut",
+    "lose requests",
+    "lose replies",
+    "partition one",
+    "partition all",
+    "preempt",
+    "exclude",
+    "crash coordinator",
+)
+STEP_SECONDS = 1.0
+TIME_TO_RECOVER = 2000.0
+
+
+class Run:
+    def __init__(self, seed, steps=None, faults=None, tasks=None):
+        timing = Timing(join_timeout=6.0, recovery_grace=3.0)
+        # Encoding takes most of a run's time, so only some seeds pay for it.
+        self.cluster = Cluster(seed, timing, latency=0.03, encode=seed % 10 == 0)
+        self.random = chance = self.cluster.random
+        self.num_tasks = tasks or chance.randint(1, 5)
+        self.min_tasks = chance.randint(1, self.num_tasks)
+        self.steps = steps or chance.randint(2, 6)
+        self.timeout = chance.choice([2.0, 600.0, 600.0])
+        self.policy = chance.choice(["fail", "fail", "exclude"])
+        # Each run has only some kinds of fault and of call, so that rare mixes get their turn.
+        self.kinds = chance.sample(FAULTS, chance.randint(1, len(FAULTS)))
+        self.features = {
+            feature
+            for feature in ("setup", "pairs", "side", "retry", "counter", "cancel", "watch")
+            if chance.random() < 0.5
+        }
+        self.fault_count = chance.randint(1, 10) if faults is None else faults
+        self.fired = Counter()
+        self.problems = []
+        self.saved = 0
+        self.increments = []
+        self.attempted_increments = 0
+        self.current = {}
+        self.running = 0
+        self.faulty_until = self.steps * STEP_SECONDS * chance.uniform(1, 3)
+
+    def play(self, sample_memory_every=None):
+        """Returns the violations, by guarantee."""
+        cluster, clock = self.cluster, self.cluster.clock
+        empty = cluster.coordinator_size()
+        for task_id in range(self.num_tasks):
+            self.start_later(task_id, self.random.random())
+        for _ in range(self.fault_count):
+            clock.at(self.random.uniform(0, self.faulty_until), self.inject)
+        end = self.faulty_until + TIME_TO_RECOVER + self.steps * STEP_SECONDS * 5
+        while self.running and clock.now < end:
+            clock.run_until(clock.now + (sample_memory_every or end), lambda: not self.running)
+            if sample_memory_every and cluster.core is not None:
+                cluster.history.memory.append(cluster.coordinator_size())
+        clock.run_until(max(clock.now, self.faulty_until) + 4 * HEARTBEAT_TIMEOUT)
+        status = cluster.handle(admin.GetJobRequest("job"))
+        cluster.history.job_is_over = getattr(status, "state", None) == "finished"
+        if not sample_memory_every:
+            cluster.handle(admin.DeleteJobRequest("job"))
+            cluster.history.memory += [empty, cluster.coordinator_size()]
+        self.check_the_program()
+        found = violations(cluster.history)
+        cluster.close()
+        return found | ({"the program": self.problems} if self.problems else {})
+
+    def check_the_program(self):
+        if self.cluster.history.job_is_over and self.saved != self.steps:
+            self.problems.append(f"the job finished at step {self.saved} of {self.steps}")
+        if len(set(self.increments)) < len(self.increments):
+            self.problems.append("an increment was lost")
+        if max(self.increments, default=0) > self.attempted_increments:
+            self.problems.append("an increment was counted twice")
+
+    def start_later(self, task_id, delay):
+        self.running += 1
+        self.cluster.clock.after(delay, lambda: self.start(task_id))
+
+    def start(self, task_id):
+        launch_id = str(len(self.cluster.workers))
+        worker = self.current[task_id] = Worker(
+            self.cluster,
+            task_id,
+            num_tasks=self.num_tasks,
+            min_tasks=self.min_tasks,
+            metadata=launch_id.encode(),
+            launch_id=launch_id,
+        )
+        worker.spawn(self.main(worker))
+
+    def end(self, worker, restart):
+        worker.kill()
+        self.running -= 1
+        others = (each for each in self.cluster.workers if each.task_id == worker.task_id)
+        if restart and not any(each.alive for each in others):
+            self.start_later(worker.task_id, self.random.choice([0.1, 0.5, 2.0, 8.0]))
+
+    async def main(self, worker):
+        restart = True
+        try:
+            async with worker as client:
+                await self.train(worker, client)
+            restart = False
+        except JobFinished:
+            restart = False
+        except (Superseded, Preempted, BarrierTimeout):
+            pass
+        except BarrierMismatch as error:
+            # A task that goes on after a timeout is out of step with one that has yet to hear.
+            if self.timeout > 100:
+                self.problems.append(f"task {worker.task_id}: {error!r}")
+        except Exception as error:
+            self.problems.append(f"task {worker.task_id}: {error!r}")
+        self.end(worker, restart)
+
+    async def train(self, worker, client):
+        waits = {"timeout": self.timeout, "on_timeout": self.policy}
+        if "setup" in self.features:
+            await client.barrier("data_ready", payload=b"%d" % client.incarnation)
+        async for rnd in client.loop(self.steps, start=lambda: self.saved, **waits):
+            with rnd:
+                if rnd.step > self.saved:
+                    self.problems.append(f"step {rnd.step} began with {self.saved} saved")
+                await self.step(worker, client, rnd, waits)
+        if self.saved != self.steps:
+            self.problems.append(f"the loop ended with {self.saved} of {self.steps} steps saved")
+        if "pairs" in self.features:
+            with suppress(Unsynced):
+                await client.barrier("after the loop", **waits)
+
+    async def step(self, worker, client, rnd, waits):
+        chance, faulty = self.random, self.cluster.clock.now < self.faulty_until
+        if "watch" in self.features:
+            watch = worker.spawn(self.watch(rnd))
+            worker.after(STEP_SECONDS, watch.cancel)
+        await worker.sleep(STEP_SECONDS * chance.random())
+        if "counter" in self.features:
+            self.attempted_increments += 1
+            self.increments.append(await client.kv.increment("counter"))
+        if "pairs" in self.features:
+            pair = [each for each in range(self.num_tasks) if each // 2 == client.task_id // 2]
+            for _ in range(2):
+                with suppress(BarrierTimeout):
+                    await client.barrier("pair", tasks=pair, payload=chance.randbytes(2), **waits)
+        if "cancel" in self.features and faulty and chance.random() < 0.05:
+            await self.give_up_the_round(worker, client, waits)
+        objects = "retry" in self.features and faulty and chance.random() < 0.1
+        name = f"end_loop {rnd.number}"
+        done = await client.barrier(name, ok=not objects, payload=chance.randbytes(2), **waits)
+        if "retry" in self.features and not done.ok:
+            rnd.retry()
+            return
+        self.saved = max(self.saved, rnd.step + 1)
+        if "side" in self.features:
+            worker.spawn(self.upload(worker, rnd))
+        await client.barrier("checkpoint", **waits)
+
+    async def give_up_the_round(self, worker, client, waits):
+        if self.random.random() < 0.5:
+            await client.drop_out()
+            return
+        # Nobody else calls it, and it is cancelled before it can be part of a mismatch.
+        wait = worker.spawn(client.barrier("alone", tasks=[client.task_id], **waits))
+        worker.after(0, lambda: wait.step(CancelledError()))
+        await worker.sleep(0.001)
+
+    async def watch(self, rnd):
+        with suppress(CoordinationError):
+            departed = await rnd.wait_departure()
+            if not departed or not set(departed) <= set(rnd.members):
+                self.problems.append(f"wait_departure of {rnd} returned {departed}")
+
+    async def upload(self, worker, rnd):
+        await worker.sleep(3 * STEP_SECONDS * self.random.random())
+        with suppress(CoordinationError):
+            await rnd.side_barrier("upload", payload=self.random.randbytes(2), timeout=self.timeout)
+
+    def inject(self):
+        alive = [each for each in self.current.values() if each.alive]
+        if not alive:
+            return
+        kind, victim = self.random.choice(self.kinds), self.random.choice(alive)
+        seconds = self.random.choice([0.1, 0.9, 1.5, HEARTBEAT_TIMEOUT + 0.5, 10.0])
+        if getattr(self, kind.replace(" ", "_"))(victim, alive, seconds) is not False:
+            self.fired[kind] += 1
+
+    def kill(self, victim, alive, seconds):
+        self.end(victim, restart=True)
+
+    def kill_and_tell(self, victim, alive, seconds):
+        self.end(victim, restart=True)
+        report = admin.ReportExitRequest("job", victim.task_id, victim.session.hello.launch_id, "")
+        self.cluster.clock.after(seconds / 10, lambda: self.cluster.handle(report))
+
+    def kill_all(self, victim, alive, seconds):
+        for each in alive:
+            self.end(each, restart=True)
+
+    def duplicate(self, victim, alive, seconds):
+        self.pause(victim, alive, seconds)
+        self.start_later(victim.task_id, 0)
+
+    def pause(self, victim, alive, seconds):
+        victim.pause()
+        self.cluster.clock.after(seconds, victim.resume)
+
+    def cut(self, victim, alive, seconds):
+        victim.cut()
+
+    def lose_requests(self, victim, alive, seconds):
+        victim.go_silent(replies=False)
+
+    def lose_replies(self, victim, alive, seconds):
+        victim.go_silent(requests=False)
+
+    def partition_one(self, victim, alive, seconds):
+        victim.offline = True
+        self.random.choice([victim.cut, victim.go_silent])()
+        self.cluster.clock.after(seconds, lambda: setattr(victim, "offline", False))
+
+    def partition_all(self, victim, alive, seconds):
+        for each in alive:
+            self.partition_one(each, alive, seconds)
+
+    def preempt(self, victim, alive, seconds):
+        victim.run(victim.incarnation.notify_preemption)
+
+    def exclude(self, victim, alive, seconds):
+        self.cluster.history.disturbed.add(victim.task_id)
+        self.cluster.handle(admin.ExcludeTaskRequest("job", victim.task_id))
+
+    def crash_coordinator(self, victim, alive, seconds):
+        if self.cluster.core is None:
+            return False
+        self.cluster.history.disturbed.update(range(self.num_tasks))
+        self.cluster.crash_coordinator()
+        self.cluster.clock.after(seconds, self.cluster.start_coordinator)
+        return True
+
+
+if __name__ == "__main__":
+    logging.disable()
+    run = Run(int(sys.argv[1]))
+    found = run.play()
+    print(f"{run.num_tasks} tasks (min {run.min_tasks}), {run.steps} steps, {sorted(run.features)}")
+    print(f"timeout {run.timeout} ({run.policy}), faults {dict(run.fired)}")
+    print(*run.cluster.log, *(f"{name}: {found[name]}" for name in found), sep="\n")
+    sys.exit(bool(found))

@@ -1,0 +1,104 @@
+"""A checker that cannot fail proves nothing, so each must catch a bug planted in the core."""
+
+import logging
+from dataclasses import replace
+
+import pytest
+
+from coordsvc.chaos.checkers import CHECKERS
+from coordsvc.core import begin_loop, in_round
+from coordsvc.core.barriers import Barriers
+from coordsvc.core.job import Job
+from coordsvc.core.ledger import Ledger
+from coordsvc.core.roster import Roster
+from coordsvc_proto.messages import Barrier, Released
+from tests.simulation.run import Run
+
+
+def wrap(monkeypatch, owner, name, wrapper):
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kw: wrapper(original, *args, **kw))
+
+
+def one_member_misses_the_payloads(monkeypatch):
+    def answer(original, ledger, calls, answer, **options):
+        calls = list(calls)
+        if isinstance(answer, Released) and len(calls) > 1:
+            original(ledger, [calls.pop()], replace(answer, payloads={}), **options)
+        original(ledger, calls, answer, **options)
+
+    wrap(monkeypatch, Ledger, "answer", answer)
+
+
+def a_drop_out_is_counted_twice(monkeypatch):
+    def on_drop(original, use, task_id):
+        original(use, task_id)
+        original(use, task_id)
+
+    wrap(monkeypatch, in_round._Use, "on_drop", on_drop)
+
+
+def a_task_that_dropped_out_slips_back_in(monkeypatch):
+    def arrive(original, barriers, call, request):
+        roster, client = barriers._context.roster, call.client
+        in_this_round = isinstance(request, Barrier) and request.round == roster.round.number
+        if in_this_round and not client.synced and not roster.cold and not barriers.in_round.open:
+            client.synced_since = request.round
+            roster.synced[client.id] = client
+            roster.restore(roster.round)
+            roster._dropped.clear()
+        original(barriers, call, request)
+
+    wrap(monkeypatch, Barriers, "arrive", arrive)
+
+
+def a_rollback_is_not_announced(monkeypatch):
+    def next_round(original, barrier, joining):
+        news = original(barrier, joining)
+        cold = news.sole_source is not None
+        return replace(news, step=0, rolled_back_from=None) if cold else news
+
+    wrap(monkeypatch, begin_loop.BeginLoopBarrier, "_next_round", next_round)
+
+
+def a_replaced_incarnation_may_reconnect(monkeypatch):
+    def connect(original, job, link, hello):
+        known = job.roster.clients.get(hello.task_id)
+        if known is not None and hello.job_uid and known.link is not None:
+            hello = replace(hello, nonce=known.nonce, attempt=known.attempt + 1)
+        original(job, link, hello)
+
+    wrap(monkeypatch, Job, "connect", connect)
+
+
+def nobody_looks_again_after_a_grace_period(monkeypatch):
+    monkeypatch.setattr(Barriers, "on_grace_end", lambda barriers, client: None)
+
+
+def old_rounds_are_kept(monkeypatch):
+    def start_round(original, roster, *args):
+        roster._scope.world.__dict__.setdefault("rounds", []).append(roster.round)
+        original(roster, *args)
+
+    wrap(monkeypatch, Roster, "start_round", start_round)
+
+
+BUGS = {
+    "agreement": one_member_misses_the_payloads,
+    "no-early-release": a_drop_out_is_counted_twice,
+    "rejoin-at-begin": a_task_that_dropped_out_slips_back_in,
+    "one-history": a_rollback_is_not_announced,
+    "fencing": a_replaced_incarnation_may_reconnect,
+    "progress": nobody_looks_again_after_a_grace_period,
+    "bounded": old_rounds_are_kept,
+}
+
+
+@pytest.mark.parametrize("guarantee", CHECKERS)
+def test_the_checker_catches_its_bug(guarantee, monkeypatch, caplog):
+    caplog.set_level(logging.ERROR, "coordsvc_client")
+    with monkeypatch.context() as patches:
+        BUGS[guarantee](patches)
+        caught = next((seed for seed in range(1000) if guarantee in Run(seed).play()), None)
+    assert caught is not None
+    assert Run(caught).play() == {}

@@ -1,0 +1,47 @@
+"""Random faults against the real core and the real client logic."""
+
+import logging
+import os
+from collections import Counter
+
+import pytest
+
+from tests.simulation.run import FAULTS, Run
+
+SEEDS = int(os.environ.get("COORDSVC_SEEDS", "2000"))
+SEEDS_PER_TEST = 250
+
+
+@pytest.fixture(autouse=True)
+def no_rollback_warnings(caplog):
+    caplog.set_level(logging.ERROR, "coordsvc_client")
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, SEEDS_PER_TEST))
+def test_every_guarantee_holds(first):
+    fired, outcomes = Counter(), Counter()
+    for seed in range(first, first + SEEDS_PER_TEST):
+        run = Run(seed)
+        assert run.play() == {}, f"replay it with: python -m tests.simulation.run {seed}"
+        fired += run.fired
+        outcomes.update(each.outcome for each in run.cluster.history.operations)
+    assert set(fired) == set(FAULTS)
+    assert {"UNSYNCED", "BARRIER_TIMEOUT", "SUPERSEDED", "PREEMPTED", "cancelled"} <= set(outcomes)
+
+
+def test_a_seed_replays_exactly():
+    first, second = Run(7), Run(7)
+    first.play()
+    second.play()
+    assert first.cluster.log == second.cluster.log
+    assert first.cluster.history.operations == second.cluster.history.operations
+    assert first.fired
+
+
+def test_memory_stays_flat_over_many_rounds_names_and_restarts():
+    run = Run(1, steps=1000, faults=300, tasks=3)
+    run.kinds = ["kill", "kill all", "duplicate", "lose replies"]
+    run.features = {"setup", "pairs", "side", "counter", "watch"}
+    assert run.play(sample_memory_every=20) == {}
+    assert len(run.cluster.workers) > 100
+    assert len(run.cluster.history.memory) > 40
