@@ -192,6 +192,7 @@ def _check_arrivals(
     assert release is not None
     if passer.task not in release.members and not release.replayed:
         yield f"{passer} passed a release that it is no member of"
+    must_wait = passer.kind != "side" and not release.replayed
     for task in release.members:
         arrivals = [
             each
@@ -203,9 +204,8 @@ def _check_arrivals(
         ]
         if not arrivals:
             yield f"{passer} was released with task {task}, which had not arrived with that vote"
-        elif passer.kind != "side" and not release.replayed:
-            if all(_stopped_before(each, passer.start, replaced) for each in arrivals):
-                yield f"{passer} was released with task {task}, which was no longer waiting"
+        elif must_wait and all(_stopped_before(each, passer.start, replaced) for each in arrivals):
+            yield f"{passer} was released with task {task}, which was no longer waiting"
 
 
 def _check_causes(history: History) -> Iterator[str]:

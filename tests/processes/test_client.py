@@ -146,9 +146,11 @@ async def test_the_largest_payloads_get_through(coordinator):
 
 
 def test_errors_can_be_pickled(coordinator):
-    with connect_sync(coordinator.address, job="job", task_id=0, num_tasks=2) as client:
-        with pytest.raises(coordsvc_client.BarrierTimeout) as caught:
-            client.barrier("ready", timeout=0)
+    with (
+        pytest.raises(coordsvc_client.BarrierTimeout) as caught,
+        connect_sync(coordinator.address, job="job", task_id=0, num_tasks=2) as client,
+    ):
+        client.barrier("ready", timeout=0)
     copy = pickle.loads(pickle.dumps(caught.value))
     assert (str(copy), copy.missing, copy.arrived) == (str(caught.value), (1,), (0,))
 
