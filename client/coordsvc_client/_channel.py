@@ -30,6 +30,7 @@ _PROCESS_SETTINGS = {
     # While Python holds the GIL, older releases answer pings only this often (default: 5 s).
     "GRPC_CLIENT_CHANNEL_BACKUP_POLL_INTERVAL_MS": "100",
 }
+_NUMERIC = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV
 _starting = threading.Lock()
 _keeps_grpc_started: list[grpc.Channel] = []
 
@@ -56,9 +57,19 @@ def resolve(address: Address) -> list[Address]:
     except UnicodeError as error:
         raise OSError(f"invalid host name: {error}") from None
     found.sort(key=lambda entry: entry[0] != socket.AF_INET)
-    flags = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV
-    hosts = dict.fromkeys(socket.getnameinfo(entry[4], flags)[0] for entry in found)
+    hosts = dict.fromkeys(socket.getnameinfo(entry[4], _NUMERIC)[0] for entry in found)
     return [Address(host, address.port) for host in hosts]
+
+
+def local_host(numeric: Address) -> str | None:
+    """Asks the routing table: connecting a UDP socket sends nothing."""
+    family = socket.AF_INET6 if ":" in numeric.host else socket.AF_INET
+    try:
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(numeric)
+            return socket.getnameinfo(probe.getsockname(), _NUMERIC)[0]
+    except OSError:
+        return None
 
 
 def open_channel(named: Address, numeric: Address) -> grpc.Channel:

@@ -52,6 +52,11 @@ class ClientBase:
         return welcome.incarnation
 
     @property
+    def local_host(self) -> str:
+        """This machine's IP address on its route to the coordinator: one to offer to peers."""
+        return self._caller.session.local_host
+
+    @property
     def preemption_notice(self) -> float | None:
         """When the notice came, as `time.time()` gives it, or None."""
         return self._incarnation.notice

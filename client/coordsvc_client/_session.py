@@ -30,6 +30,8 @@ class Session:
         self.hello = hello
         self.welcome: m.Welcome | None = None
         self.ended: m.Error | None = None
+        self.local_host = ""
+        """The transport sets it before each stream opens."""
         self.wake: Callable[[], None] = lambda: None
         """Tells the transport that there is something to send. Must be safe in a signal handler."""
         self.on_first_word: Deliver = lambda _: None

@@ -16,7 +16,7 @@ import grpc
 
 from coordsvc_client import _process
 from coordsvc_client._address import Address
-from coordsvc_client._channel import open_channel, resolve, start_grpc
+from coordsvc_client._channel import local_host, open_channel, resolve, start_grpc
 from coordsvc_client._retry import Outage
 from coordsvc_client._session import Session
 from coordsvc_proto import wire
@@ -133,6 +133,7 @@ class GrpcTransport:
             if not self._wanted:
                 return False
             _process.note_peer(numeric)
+            self._session.local_host = local_host(numeric) or self._session.local_host
             stream = self._stream = _Stream(self._session, named, numeric, self._metadata)
         failure = stream.run(timeout)
         if failure is None:

@@ -282,6 +282,7 @@ def test_ipv6(serve):
     assert coordinator.address.startswith("[::1]:")
     with connect_sync(coordinator.address, **ALONE) as client:
         assert client.barrier("ready").ok
+        assert client.local_host == "::1"
 
 
 def test_a_server_that_is_no_coordinator_or_denies_access_is_an_error_at_once():
