@@ -9,10 +9,10 @@ PROTO := proto/coordsvc_proto/coordinator.proto
 demo: $(VENV)/.has-demo
 	$(VENV)/bin/coordsvc demo
 
-test: $(VENV)/.has-demo $(VENV)/.has-test
+test: $(VENV)/.has-examples $(VENV)/.has-test
 	$(VENV)/bin/python -m pytest $(ARGS)
 
-lint: $(VENV)/.has-demo $(VENV)/.has-lint
+lint: $(VENV)/.has-examples $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
@@ -35,7 +35,8 @@ check-proto: $(OLDEST)/.ready
 	done
 
 test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/python -m pytest -m "not jax" --ignore tests/simulation $(ARGS)
+	$(OLDEST)/bin/python -m pytest -m "not jax" --ignore tests/simulation \
+		--ignore tests/processes/training $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) .ci/check-install

@@ -1,0 +1,33 @@
+"""Checks of what callers pass."""
+
+import operator
+from numbers import Real
+from typing import Any
+
+from coordsvc_client import InvalidRequest
+
+
+def whole(value: Any, what: str, lowest: int, highest: int = 2**62) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InvalidRequest(f"{what} must be an integer, not {value!r:.60}") from None
+    if not lowest <= number <= highest:
+        raise InvalidRequest(f"{what} must be from {lowest} to {highest:,}, not {number}")
+    return number
+
+
+def duration(value: Any, what: str) -> float:
+    """None becomes infinity."""
+    if value is None:
+        return float("inf")
+    if not isinstance(value, Real) or not float(value) > 0:
+        raise InvalidRequest(
+            f"{what} must be a positive number of seconds or None, not {value!r:.60}"
+        )
+    return float(value)
+
+
+def or_none(seconds: float) -> float | None:
+    """A timeout as the client and the standard library take it."""
+    return None if seconds > 1e9 else seconds

@@ -1,0 +1,31 @@
+"""The errors that training adds to the client's."""
+
+import traceback
+
+from coordsvc_client import CoordinationError
+
+
+class StepAborted(CoordinationError):
+    """This attempt at the step is over. Let it pass through `step_fn`, and `train` tries again."""
+
+
+class CheckpointError(CoordinationError):
+    """A checkpoint that is needed cannot be read or written. Mend the storage."""
+
+
+class Damaged(Exception):
+    """This checkpoint cannot be used, though an earlier one may."""
+
+
+class UploadUnfinished(Damaged):
+    """Its writer failed, or died, halfway through the upload."""
+
+
+StepAborted.__module__ = CheckpointError.__module__ = "coordsvc_client.jax"
+
+
+def describe(error: BaseException) -> str:
+    """Short enough for a payload that every member receives."""
+    if isinstance(error, StepAborted | CheckpointError):
+        return str(error)[:1000]
+    return "".join(traceback.format_exception_only(error)).strip()[:1000]

@@ -1,0 +1,152 @@
+"""One leaf of a state, as a description and plain bytes, and back. Nothing is pickled."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from coordsvc_client import InvalidRequest
+
+HostArray = NDArray[Any]
+
+# JAX on the CPU takes over a buffer that is aligned to this, where it would otherwise copy it.
+_ALIGNMENT = 64
+# How each Python value is written as text, exactly, and read again.
+_PYTHON_TYPES: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
+    bool: (str, "True".__eq__),
+    int: (hex, lambda text: int(text, 16)),
+    float: (float.hex, float.fromhex),
+    complex: (repr, complex),
+    str: (str, str),
+    bytes: (bytes.hex, bytes.fromhex),
+}
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """Its fields are part of the checkpoint format, and of the workers' protocol."""
+
+    name: str
+    kind: str
+    """One of jax, key, numpy, numpy scalar and python."""
+    dtype: str
+    """For a key, that of its data. For a Python value, its type."""
+    shape: tuple[int, ...] = ()
+    detail: str = ""
+    """A Python value as text, a key's implementation, or "weak" for a weakly typed array."""
+
+    @property
+    def has_data(self) -> bool:
+        return self.kind != "python" and math.prod(self.shape) > 0
+
+    def __str__(self) -> str:
+        if self.kind == "python":
+            return f"a Python {self.dtype}"
+        if self.kind == "key":
+            return f"key<{self.detail}>{list(self.shape[:-1])}"
+        return f"{self.dtype}{list(self.shape)}"
+
+    def fits(self, other: "Leaf") -> bool:
+        """Can one stand for the other? A jitted step turns NumPy and Python values into JAX's."""
+        kinds = {self.kind, other.kind}
+        if self.shape != other.shape:
+            return False
+        if "key" in kinds:
+            return self == other
+        if "python" in kinds:
+            texts = {each.dtype for each in (self, other) if each.dtype in ("str", "bytes")}
+            return not texts or self.dtype == other.dtype
+        if "jax" in kinds and len(kinds) == 2:
+            return len({jax.dtypes.canonicalize_dtype(e.dtype) for e in (self, other)}) == 1
+        return self.dtype == other.dtype
+
+
+def is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def describe_leaf(name: str, value: Any) -> Leaf:
+    if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
+        if not value.is_fully_addressable:
+            raise InvalidRequest(
+                f"the leaf {name!r} is sharded over several processes; each worker must hold the "
+                "whole state on its own devices, so do not use jax.distributed with train"
+            )
+        if is_key(value):
+            data = jax.random.key_data(value)
+            return Leaf(name, "key", data.dtype.name, data.shape, str(jax.random.key_impl(value)))
+        return Leaf(name, "jax", value.dtype.name, value.shape, "weak" * value.weak_type)
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype == bool or jnp.issubdtype(value.dtype, jnp.number):
+            kind = "numpy" if isinstance(value, np.ndarray) else "numpy scalar"
+            return Leaf(name, kind, value.dtype.name, value.shape)
+    elif type(value) in _PYTHON_TYPES:
+        return Leaf(name, "python", type(value).__name__, (), _PYTHON_TYPES[type(value)][0](value))
+    raise InvalidRequest(
+        f"the leaf {name!r} is {value!r:.60}; a state holds only arrays of numbers, PRNG keys, and "
+        "Python numbers, str and bytes, so keep anything else outside it"
+    )
+
+
+def to_host(value: Any) -> HostArray:
+    """Waits for the value. On the CPU, an array on one device is not copied."""
+    array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
+    return np.asarray(array, None if array.dtype.isnative else array.dtype.name, order="C")
+
+
+def python_value(leaf: Leaf) -> Any:
+    readers = {kind.__name__: read for kind, (_, read) in _PYTHON_TYPES.items()}
+    return readers[leaf.dtype](leaf.detail)
+
+
+def from_host(leaf: Leaf, data: HostArray, like: Any) -> Any:
+    """The array that `leaf` describes, on the devices of `like`."""
+    if leaf.kind.startswith("numpy"):
+        return data if leaf.kind == "numpy" else data[()]
+    if jax.dtypes.canonicalize_dtype(data.dtype) != data.dtype:
+        raise InvalidRequest(
+            f"the leaf {leaf.name!r} is {leaf}, which JAX would cut to 32 bits here; "
+            "set JAX_ENABLE_X64=1 for every worker"
+        )
+    if leaf.kind == "jax" and not leaf.detail:
+        return place(data, like)
+    with jax.default_device(_home(like)):
+        if leaf.kind == "key":
+            return place(jax.random.wrap_key_data(jnp.asarray(data), impl=leaf.detail), like)
+        # A weak type decides what later results are promoted to, so it must be kept.
+        weak = jnp.full(data.shape, {"f": 0.0, "c": 0j}.get(data.dtype.kind, 0))
+        return place(weak.at[...].set(data) if weak.dtype == data.dtype else data, like)
+
+
+def place(data: Any, like: Any) -> jax.Array:
+    """Keeps `like`'s sharding, and whether it is committed, or the step would compile again."""
+    placed: jax.Array
+    if isinstance(like, jax.Array) and like.committed:
+        placed = jax.device_put(data, like.sharding)
+    else:
+        with jax.default_device(_home(like)):
+            placed = jax.device_put(data)
+    return placed
+
+
+def _home(like: Any) -> Any:
+    if isinstance(like, jax.Array) and not like.committed:
+        return next(iter(like.devices()))
+    return jax.config.jax_default_device  # type: ignore[attr-defined]
+
+
+def empty(shape: tuple[int, ...], dtype: DTypeLike) -> HostArray:
+    size = math.prod(shape) * jnp.dtype(dtype).itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(jnp.dtype(dtype)).reshape(shape)
+
+
+def bytes_of(array: HostArray) -> memoryview:
+    """Goes through uint8, since bfloat16 and its kin do not support the buffer protocol."""
+    return array.reshape(-1).view(np.uint8).data

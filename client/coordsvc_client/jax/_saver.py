@@ -1,0 +1,191 @@
+"""Decides when a checkpoint is saved and by whom, and follows it on a side barrier.
+
+Every member holds the same state, so one of them writes it. Each says how its own saving stands in
+its vote at end_loop, and all draw the same conclusion from that release.
+"""
+
+import logging
+from collections.abc import Mapping
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from coordsvc_client import BarrierTimeout, CoordinationError, InvalidRequest, Release
+from coordsvc_client.jax._arguments import or_none
+from coordsvc_client.jax._errors import CheckpointError, describe
+from coordsvc_client.jax._runtime import Runtime, resolved_here, spawn
+from coordsvc_client.jax._state import Snapshot
+
+if TYPE_CHECKING:
+    from coordsvc_client.jax._storage import Storage
+
+_log = logging.getLogger("coordsvc_client.jax")
+
+Ballot = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class _Write:
+    step: int
+    done: Future[None]
+    deadline: float
+
+    @property
+    def under_way(self) -> bool:
+        return not self.done.done() and monotonic() < self.deadline
+
+    @property
+    def succeeded(self) -> bool:
+        return self.done.done() and self.done.exception() is None
+
+
+class Saver:
+    def __init__(
+        self, client: Any, storage: "Storage", every: int, timeout: float, runtime: Runtime
+    ) -> None:
+        self.failed: set[int] = set()
+        """Steps whose checkpoints are known to be incomplete or damaged."""
+        self.saved_step: int | None = None
+        self._client = client
+        self._storage = storage
+        self._every = every
+        self._timeout = timeout
+        self._runtime = runtime
+        self._write: _Write | None = None
+        self._own_saves: set[Future[Any]] = set()
+        self._followed: dict[object, int] = {}
+        self._owed = False
+        self._own_failures = self._failures = 0
+
+    def ballot(self, step: int) -> Ballot:
+        """For the vote that will leave the members at `step`. In most steps it is empty."""
+        write = self._write
+        fields = {
+            "owed": self._owed,
+            "busy": write is not None and write.under_way,
+            "has": self._has(step),
+            "failures": self._own_failures,
+        }
+        return {name: value for name, value in fields.items() if value}
+
+    async def after_vote(
+        self, rnd: Any, ballots: Mapping[int, Ballot], state: Snapshot, *, last: bool
+    ) -> None:
+        urgent = last or bool(rnd.preempted)
+        owed = any(each.get("owed") for each in ballots.values())
+        if not state.step or not (urgent or owed or state.step % self._every == 0):
+            return
+        if not urgent and any(each.get("busy") for each in ballots.values()):
+            self._owed = True  # Queueing this state would let a slow upload fill the memory.
+            return
+        self._owed = False
+
+        def unfitness(task_id: int) -> tuple[bool, bool, bool, int]:
+            said = ballots[task_id]
+            return (
+                task_id in rnd.preempted,
+                "has" not in said,
+                "busy" in said,
+                said.get("failures", 0),
+            )
+
+        writers = sorted(ballots, key=unfitness)
+        if not last and writers[0] not in rnd.preempted:
+            self._start(rnd, "checkpoint", writers[0], state)
+            return
+        # No step follows for anyone, so all stay in the round to take over from a failed writer.
+        for writer in writers:
+            outcome = self._start(rnd, f"checkpoint by {writer}", writer, state)
+            if await self._runtime.offload(outcome.result):
+                return
+
+    def save_alone(self, state: Snapshot) -> None:
+        """The last resort, for a final state that no round has seen saved."""
+        if state.step and self.saved_step != state.step:
+            problem = self._await_write(self._begin_write(state))
+            if problem is not None:
+                raise CheckpointError(
+                    f"the final checkpoint, of step {state.step}, was not saved: {problem}"
+                )
+
+    def drain(self, at_most: float) -> None:
+        """Waits for what this worker is writing."""
+        wait(list(self._own_saves), or_none(at_most))
+
+    def _has(self, step: int) -> bool:
+        write = self._write
+        return write is not None and write.step == step and (write.under_way or write.succeeded)
+
+    def _start(self, rnd: Any, name: str, writer: int, state: Snapshot) -> Future[bool]:
+        step, mine = state.step, writer == self._client.task_id
+        write = self._begin_write(state) if mine else None
+        outcome = spawn("coordsvc-checkpoint", lambda: self._follow(rnd, name, writer, step, write))
+        self._followed[outcome] = step
+        outcome.add_done_callback(self._followed.pop)
+        if mine:
+            self._own_saves.add(outcome)
+            outcome.add_done_callback(self._own_saves.discard)
+        return outcome
+
+    def _begin_write(self, state: Snapshot) -> _Write:
+        step, handover = state.step, [state]
+
+        def work() -> None:
+            self._storage.save(step, handover.pop)
+            self._storage.prune(step, set(self.failed), set(self._followed.copy().values()))
+
+        if self._write is None or not self._has(step):
+            self._write = _Write(step, spawn("coordsvc-writer", work), monotonic() + self._timeout)
+        return self._write
+
+    def _await_write(self, write: _Write) -> str | None:
+        """What went wrong, if anything."""
+        if not wait([write.done], or_none(max(0, write.deadline - monotonic()))).done:
+            problem = f"it took over {self._timeout:g} s"
+        elif (error := write.done.exception()) is not None:
+            problem = describe(error)
+        else:
+            return None
+        self._own_failures += 1
+        _log.warning("the checkpoint of step %d was not saved: %s", write.step, problem)
+        return problem
+
+    def _follow(self, rnd: Any, name: str, writer: int, step: int, write: _Write | None) -> bool:
+        """Says whether the checkpoint is complete."""
+        if write is not None and self._await_write(write) is None:
+            self._note(step, saved=True)
+        ok = write is None or write.succeeded
+        try:
+            # The writer keeps to the timeout itself, unless its whole process is stuck.
+            arrival = rnd.side_barrier(name, ok=ok, timeout=or_none(self._timeout * 2))
+            release: Release = resolved_here(arrival)
+        except BarrierTimeout:
+            return False
+        except CoordinationError:
+            return write is not None and ok  # This worker is out of the round.
+        if writer not in release.members:
+            self._owed = True
+            if release.leader == self._client.task_id:
+                _log.warning(
+                    "the checkpoint of step %d was not saved: its writer, task %d, has dropped out",
+                    *(step, writer),
+                )
+        saved = writer in release.members and writer not in release.objected
+        self._note(step, saved=saved)
+        return saved
+
+    def _note(self, step: int, *, saved: bool) -> None:
+        if saved:
+            self.saved_step = max(step, self.saved_step or 0)
+            # The writer has cleared the earlier ones away.
+            self.failed -= {each for each in self.failed.copy() if each <= step}
+            metrics = {"checkpoint_step": self.saved_step}
+        else:
+            if step != self.saved_step:
+                self.failed.add(step)
+            self._failures += 1
+            metrics = {"checkpoint_failures": self._failures}
+        with suppress(InvalidRequest):  # The program's own metrics may have taken all the room.
+            self._client.report(metrics)

@@ -1,0 +1,122 @@
+"""`train` and `train_sync`."""
+
+import os
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from coordsvc_client import Client, InvalidRequest, SyncClient
+from coordsvc_client.jax._arguments import duration, whole
+from coordsvc_client.jax._checkpoints import Checkpoints
+from coordsvc_client.jax._runtime import AsyncRuntime, Runtime, run_now
+from coordsvc_client.jax._state import Snapshot
+from coordsvc_client.jax._step import Step, SyncStep
+from coordsvc_client.jax._trainer import Options, Trainer
+
+_State = TypeVar("_State")
+
+
+async def train(
+    client: Client,
+    state: _State,
+    step_fn: Callable[[_State, Step], Awaitable[_State]],
+    steps: int,
+    *,
+    seed: int = 0,
+    checkpoints: Checkpoints | None = None,
+    start: int = 0,
+    step_timeout: float | None = 600,
+    first_step_timeout: float | None = 1800,
+    max_retries: int = 20,
+    data_host: str | None = None,
+) -> _State:
+    """Runs `state = await step_fn(state, step)` on every member until `steps` steps are committed.
+
+    `state` is the one from which step `start` runs. It is used only if neither another worker nor
+    a checkpoint has a later one, but always gives the structure and the devices. `step_fn` may be
+    called again for a step, and must neither change nor donate the state that it is given.
+
+    A member that keeps the others waiting for `step_timeout` is excluded, or for
+    `first_step_timeout` in a step that has a joiner. The job fails when one step has been retried
+    `max_retries` times. `data_host` is the address on which other workers reach this one.
+
+    Raises `Preempted` once this worker has saved and left, and `JobFinished` if the others have
+    finished without it. Cancelling it drops the task out.
+    """
+    if not isinstance(client, Client):
+        raise InvalidRequest("train takes the client of connect; with connect_sync, use train_sync")
+    options = _options(
+        client, steps, seed, checkpoints, step_timeout, first_step_timeout, max_retries, data_host
+    )
+    trainer = Trainer(
+        client, _first_state(state, start), _checked(step_fn), options, AsyncRuntime()
+    )
+    del state  # The caller may let go of it too, and free its memory.
+    final: _State = (await trainer.run()).tree()
+    return final
+
+
+def train_sync(
+    client: SyncClient,
+    state: _State,
+    step_fn: Callable[[_State, SyncStep], _State],
+    steps: int,
+    *,
+    seed: int = 0,
+    checkpoints: Checkpoints | None = None,
+    start: int = 0,
+    step_timeout: float | None = 600,
+    first_step_timeout: float | None = 1800,
+    max_retries: int = 20,
+    data_host: str | None = None,
+) -> _State:
+    """`train`, blocking: for the client of `connect_sync`, and a plain `step_fn`."""
+    if not isinstance(client, SyncClient):
+        raise InvalidRequest("train_sync takes the client of connect_sync; with connect, use train")
+    options = _options(
+        client, steps, seed, checkpoints, step_timeout, first_step_timeout, max_retries, data_host
+    )
+    trainer = Trainer(client, _first_state(state, start), _checked(step_fn), options, Runtime())
+    del state
+    final: _State = run_now(trainer.run()).tree()
+    return final
+
+
+def _options(
+    client: Client | SyncClient,
+    steps: int,
+    seed: int,
+    checkpoints: Checkpoints | None,
+    step_timeout: float | None,
+    first_step_timeout: float | None,
+    max_retries: int,
+    data_host: str | None,
+) -> Options:
+    if client.task_id is None:
+        raise InvalidRequest("an observer cannot train; connect with a task id")
+    if not isinstance(checkpoints, Checkpoints | None):
+        raise InvalidRequest(f"checkpoints must be Checkpoints(directory), not {checkpoints!r:.60}")
+    host = os.environ.get("COORDSVC_DATA_HOST", "") if data_host is None else str(data_host)
+    step_seconds = duration(step_timeout, "step_timeout")
+    return Options(
+        whole(steps, "steps", 0),
+        whole(seed, "seed", 0, 2**64 - 1),
+        checkpoints,
+        step_seconds,
+        max(step_seconds, duration(first_step_timeout, "first_step_timeout")),
+        whole(max_retries, "max_retries", 0),
+        host.strip().removeprefix("[").removesuffix("]") or client.local_host,
+    )
+
+
+def _first_state(state: Any, start: int) -> Snapshot:
+    first = Snapshot.of(state, whole(start, "start", 0))
+    if (name := first.deleted_leaf()) is not None:
+        raise InvalidRequest(f"the leaf {name!r} of the state has been donated or deleted")
+    first.leaves()  # Refuses what could not be copied to a joiner.
+    return first
+
+
+def _checked(step_fn: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    if not callable(step_fn):
+        raise InvalidRequest(f"step_fn must be a function of state and step, not {step_fn!r:.60}")
+    return step_fn
