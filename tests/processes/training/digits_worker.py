@@ -43,7 +43,7 @@ def pass_point(point):
 
 
 def watch(owner, name, point, nth_call):
-    """Puts a point before every `nth_call` of a function, counted by its first argument's life."""
+    """Puts a point before every `nth_call` of a function."""
     function, calls = getattr(owner, name), [0]
 
     def watched(*arguments):
@@ -56,8 +56,8 @@ def watch(owner, name, point, nth_call):
 
 
 # Each lies inside its transfer: some of the data has moved by then, and some has not.
-watch(_ring.Ring, "_pump", "mid-sum", 1)
-watch(_copy, "empty", "mid-copy-in", 8)
+watch(_ring.Ring, "_pump", "mid-sum", 2)
+watch(_copy, "empty", "mid-copy-in", 4)
 watch(_copy, "to_host", "mid-copy-out", 4)
 watch(_format, "_checksum", "mid-save", 2)
 
@@ -67,7 +67,8 @@ def upload(local_dir, step):
         shutil.copy(source, target)
         pass_point("mid-upload")
 
-    shutil.copytree(local_dir, HOME / "bucket" / str(step), False, None, copy_file, False, True)
+    target = HOME / "bucket" / str(step)
+    shutil.copytree(local_dir, target, copy_function=copy_file, dirs_exist_ok=True)
 
 
 def download(local_dir, step):
@@ -76,25 +77,28 @@ def download(local_dir, step):
 
 def initial_state():
     random = np.random.default_rng(TASK)  # Differs by worker: all must start from task 0's.
-    columns = NamedSharding(Mesh(np.array(jax.devices()), ("x",)), PartitionSpec(None, "x"))
+    mesh = Mesh(np.array(jax.devices()), ("x",))
+
+    def weights(shape, *axes):
+        values = random.normal(0, 0.1, shape).astype(np.float32)
+        return jax.device_put(values, NamedSharding(mesh, PartitionSpec(*axes)))
+
     params = {
-        "hidden": jax.device_put(random.normal(0, 0.1, (64, 64)).astype("f"), columns),
-        "hidden bias": jnp.zeros(64),
-        "out": jnp.asarray(random.normal(0, 0.1, (64, 10)), "f"),
-        "out bias": jnp.zeros(10),
+        "hidden": weights((64, 64), None, "x"),
+        "hidden bias": weights(64, "x"),
+        "out": weights((64, 10), "x"),
+        "out bias": weights(10),
     }
     return {"params": params, "momentum": jax.tree.map(jnp.zeros_like, params)}
 
 
 @jax.jit
-def add_gradient(total, params, key):
+def add_gradient(total, params, images, labels, key):
     def loss(params):
-        for_batch, for_dropout = jax.random.split(key)
-        rows = jax.random.randint(for_batch, (16,), 0, len(LABELS))
-        hidden = jnp.tanh(jnp.asarray(IMAGES)[rows] @ params["hidden"] + params["hidden bias"])
-        hidden *= jax.random.bernoulli(for_dropout, 0.8, hidden.shape) / 0.8
+        hidden = jnp.tanh(images @ params["hidden"] + params["hidden bias"])
+        hidden *= jax.random.bernoulli(key, 0.8, hidden.shape) / 0.8
         odds = jax.nn.log_softmax(hidden @ params["out"] + params["out bias"])
-        return -odds[jnp.arange(16), jnp.asarray(LABELS)[rows]].mean() / SHARDS
+        return -(odds * jax.nn.one_hot(labels, 10)).sum(axis=1).mean() / SHARDS
 
     return jax.tree.map(jnp.add, total, jax.grad(loss)(params))
 
@@ -102,18 +106,18 @@ def add_gradient(total, params, key):
 @jax.jit
 def update(state, grads):
     momentum = jax.tree.map(lambda old, grad: 0.9 * old + grad, state["momentum"], grads)
-    params = jax.tree.map(lambda old, push: old - 0.03 * push, state["params"], momentum)
+    params = jax.tree.map(lambda old, push: old - 0.05 * push, state["params"], momentum)
     return {"params": params, "momentum": momentum}
 
 
 def gradient(state, step):
     with suppress(FileNotFoundError):
         if (ahead := step.index - int((HOME / "allowance").read_text())) > 0:
-            time.sleep(0.02 * 1.3**ahead)
+            time.sleep(0.05 * 1.5**ahead)
     total = jax.tree.map(jnp.zeros_like, state["params"])
     for shard in step.shards(SHARDS):
-        # Runs of sharded programs that overlap can deadlock when there are few cores.
-        total = jax.block_until_ready(add_gradient(total, state["params"], step.key(shard)))
+        rows = np.random.default_rng([step.index, shard]).integers(0, len(LABELS), 16)
+        total = add_gradient(total, state["params"], IMAGES[rows], LABELS[rows], step.key(shard))
     return total
 
 

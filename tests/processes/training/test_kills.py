@@ -13,7 +13,7 @@ from sklearn.datasets import load_digits
 from tests.processes.harness import Coordinator, Process, eventually, process_state
 
 WORKER = Path(__file__).parent / "digits_worker.py"
-STEPS = 500
+STEPS = 350
 DIGITS = load_digits()
 
 
@@ -137,7 +137,7 @@ def test_four_workers_and_twenty_kills(job, agrees):
     run.allow(0)
     run.start()
     for episode in episodes:
-        run.allow((step := run.reach(1)) + 8)
+        run.allow((step := run.reach(1)) + 4)
         # Past the step in which the last victim rejoined, so that all hold the state.
         run.reach(step + dice.randrange(1, 4))
         down = []

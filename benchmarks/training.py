@@ -1,0 +1,194 @@
+"""What `coordsvc_client.jax` costs, each beside its yardstick, in the same processes and in turns.
+
+    python benchmarks/training.py [sum] [copy] [overhead]
+
+sum       step.sum of 64 MiB, against PyTorch's Gloo (the bench extra)
+copy      a joiner's copy of 256 MiB, against a plain TCP socket
+overhead  a 100 ms step of a small model under train, against the same step in a plain loop
+"""
+
+import asyncio
+import json
+import os
+import resource
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import coordsvc_client
+from coordsvc_client.jax import _group, train, train_sync
+
+MIB = 1 << 20
+TURNS = 11
+
+
+def timed(work) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def measure_sum(client, scratch: str) -> dict:
+    import torch
+    import torch.distributed as gloo
+
+    size = int(os.environ["COORDSVC_NUM_TASKS"])
+    gloo.init_process_group("gloo", f"file://{scratch}/store", rank=client.task_id, world_size=size)
+    ours, theirs = jnp.ones(16 * MIB), torch.ones(16 * MIB)
+    times = {"ours": [], "Gloo": []}
+
+    def step_fn(state, step):
+        for name, work in [
+            ("ours", lambda: step.sum(ours).block_until_ready()),
+            ("Gloo", lambda: gloo.all_reduce(theirs)),
+        ]:
+            gloo.barrier()
+            times[name].append(timed(work) + timed(gloo.barrier))
+        assert step.index or (step.sum(ours)[-1], theirs[-1]) == (size, size)
+        return state
+
+    train_sync(client, 0, step_fn, 2 * TURNS)
+    gloo.destroy_process_group()
+    return {name: each[1:] for name, each in times.items()}
+
+
+def measure_copy(client, scratch: str) -> dict:
+    """Task 0 is the joiner."""
+    state = jax.block_until_ready([jnp.full(2 * MIB, 1.0 + each, "f") for each in range(32)])
+    times = {"ours": [], "TCP into new memory": [], "TCP into a used buffer": []}
+    copy_state, peaks = _group.Group.copy_state, [resource.getrusage(0).ru_maxrss]
+
+    def copy_timed(*arguments):
+        began = time.perf_counter()
+        copied = copy_state(*arguments)
+        times["ours"].append(time.perf_counter() - began)
+        return copied
+
+    def join(turn):
+        with coordsvc_client.connect_sync(job=f"copy-{turn}") as own:
+            train_sync(own, state, lambda state, step: state, 2, start=own.task_id)
+
+    _group.Group.copy_state = copy_timed
+    join("memory")
+    peaks.append(resource.getrusage(0).ru_maxrss)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        ports = client.barrier("ports", payload=b"%d" % listener.getsockname()[1]).payloads
+        if client.task_id:
+            link = socket.create_connection(("127.0.0.1", int(ports[0])))
+        else:
+            link = listener.accept()[0]
+    used = np.ones(256 * MIB, np.uint8)
+
+    def plain(buffer):
+        link.sendall(b"?")
+        rest = buffer.data
+        while rest:
+            rest = rest[link.recv_into(rest) :]
+
+    for turn in range(TURNS):
+        join(turn)
+        for name in list(times)[1:]:
+            if client.task_id:
+                link.recv(1)
+                link.sendall(used)
+            else:
+                buffer = np.empty_like(used) if "new" in name else used
+                times[name].append(timed(lambda buffer=buffer: plain(buffer)))
+    if not client.task_id:
+        print(f"the joiner's peak memory grew by {(peaks[1] - peaks[0]) / 1024 / 256:.2f} states")
+    return times
+
+
+def measure_overhead(client, scratch: str) -> dict:
+    """Sleeping stands for an accelerator's work, since the workers share a few cores."""
+    shapes = [(64, 128), (128,), (128, 128), (128,), (128, 10), (10,)]
+    params, steps = [jnp.ones(shape) for shape in shapes], 10
+    gradient = jax.jit(lambda params: jax.tree.map(jnp.sin, params))
+    update = jax.jit(lambda params, grads: jax.tree.map(jnp.subtract, params, grads))
+    times, starts = {"train": [], "train_sync": [], "a plain loop": []}, []
+
+    def compute(params):
+        starts.append(time.perf_counter())
+        time.sleep(0.1)
+        return gradient(params)
+
+    async def step_fn(params, step):
+        return update(params, await step.sum(compute(params)))
+
+    async def with_train(job):
+        async with coordsvc_client.connect(job=job) as own:
+            await train(own, params, step_fn, steps)
+
+    def with_train_sync(job):
+        with coordsvc_client.connect_sync(job=job) as own:
+            train_sync(own, params, lambda p, step: update(p, step.sum(compute(p))), steps)
+
+    def plain_loop(job):
+        state = params
+        for _ in range(steps):
+            state = jax.block_until_ready(update(state, compute(state)))
+
+    loops = [lambda job: asyncio.run(with_train(job)), with_train_sync, plain_loop]
+    for turn in range(TURNS // 2):
+        for name, loop in zip(times, loops, strict=True):
+            starts.clear()
+            loop(f"{name}-{turn}")
+            times[name].append((starts[-1] - starts[1]) / (steps - 2))
+    return times
+
+
+def worker(kind: str, scratch: str) -> None:
+    with coordsvc_client.connect_sync() as client:
+        times = globals()[f"measure_{kind}"](client, scratch)
+        if client.task_id == 0:
+            print(json.dumps(times))
+
+
+def run(kind: str, size: int) -> dict[str, list[float]]:
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
+    with tempfile.TemporaryDirectory() as scratch:
+        launcher = [sys.executable, "-m", "coordsvc", "run", "-n", str(size), "--max-restarts", "0"]
+        command = [*launcher, "--", sys.executable, __file__, "--worker", kind, scratch]
+        ran = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    if ran.returncode:
+        sys.exit(ran.stderr)
+    *notes, result = (line.removeprefix("[task 0] ") for line in ran.stdout.splitlines())
+    print(f"{kind}, {size} workers", *notes, sep="\n  ")
+    return json.loads(result)
+
+
+def show_throughput(times: dict[str, list[float]], mebibytes: int) -> None:
+    for name, each in times.items():
+        rates = [mebibytes / seconds for seconds in each]
+        ratio = statistics.median(each) / statistics.median(times["ours"])
+        print(
+            f"  {name:<24} {statistics.median(rates):6.0f} MiB/s "
+            f"({min(rates):.0f} to {max(rates):.0f})",
+            "" if name == "ours" else f" ours is {ratio:.2f}x",
+        )
+
+
+def show_overhead(times: dict[str, list[float]]) -> None:
+    for name, each in times.items():
+        added = statistics.median(each) / statistics.median(times["a plain loop"]) - 1
+        spread = f"{min(each) * 1000:.1f} to {max(each) * 1000:.1f}"
+        print(f"  {name:<24} {statistics.median(each) * 1000:6.1f} ms ({spread})  {added:+.1%}")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--worker"]:
+        sys.exit(worker(*sys.argv[2:]))
+    chosen = sys.argv[1:] or ["sum", "copy", "overhead"]
+    for size in (2, 4) if "sum" in chosen else ():
+        show_throughput(run("sum", size), 64)
+    if "copy" in chosen:
+        show_throughput(run("copy", 2), 256)
+    for size in (2, 4) if "overhead" in chosen else ():
+        show_overhead(run("overhead", size))
