@@ -28,7 +28,7 @@ from coordsvc_client._errors import (
     Unsynced,
 )
 from coordsvc_client._round import Release, Round
-from coordsvc_proto.status import JobStatus, TaskStatus
+from coordsvc_proto.status import JobStatus, MetricSummary, Sample, TaskStatus
 
 __all__ = [
     "AccessDenied",
@@ -43,9 +43,11 @@ __all__ = [
     "JobStatus",
     "KeyExists",
     "KeyTimeout",
+    "MetricSummary",
     "Preempted",
     "Release",
     "Round",
+    "Sample",
     "Superseded",
     "SyncClient",
     "SyncRound",

@@ -75,7 +75,7 @@ class Barriers:
     async def _setup_barrier(self, request: m.Barrier) -> Release:
         key = (request.name, request.tasks)
         setup = m.SetupBarrier(
-            *key, self._setups_passed[key], request.objects, request.payload, request.timeout
+            *key, self._setups_passed[key], request.votes_no, request.payload, request.timeout
         )
         released = await self._caller.call(setup, m.Released)
         self._setups_passed[key] += 1

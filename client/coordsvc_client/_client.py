@@ -144,7 +144,7 @@ class Client(ClientBase):
                 0,
                 name,
                 arguments.task_set(tasks),
-                objects=not arguments.truth(ok, "ok"),
+                votes_no=not arguments.truth(ok, "ok"),
                 payload=arguments.optional_data(payload, "payload"),
                 timeout=arguments.seconds(timeout, "timeout"),
                 on_timeout=arguments.timeout_policy(on_timeout),

@@ -42,18 +42,18 @@ async def leave(
     caller = incarnation.caller
     if caller.forked:
         return  # The parent's part in the job is not this process's to end.
-    how = _departure(incarnation, error)
+    reason = _reason(incarnation, error)
     try:
         drained = caller.new_waiter()
         if incarnation.reporter.call_when_drained(_waking(drained)):
             await drained.wait(BRIEFLY)
         waiter = caller.new_waiter()
-        text = _describe(error) if error and how is m.Departure.FAILED else ""
-        caller.session.submit(m.Leave(how, text), waiter.deliver)
-        answer = await waiter.wait(None if how is m.Departure.DONE else BRIEFLY)
+        text = _describe(error) if error and reason is m.LeaveReason.FAILED else ""
+        caller.session.submit(m.Leave(reason, text), waiter.deliver)
+        answer = await waiter.wait(None if reason is m.LeaveReason.DONE else BRIEFLY)
     finally:
         await _close(incarnation, transport)
-    if how is m.Departure.FAILED or isinstance(error, Preempted | JobFinished):
+    if reason is m.LeaveReason.FAILED or isinstance(error, Preempted | JobFinished):
         return
     if (
         isinstance(answer, m.Error)
@@ -61,24 +61,24 @@ async def leave(
         and not caller.told_of_end
     ):
         caller.expect(answer, m.Done)  # A program must not exit as if all had gone well.
-    if how is m.Departure.PREEMPTED and not caller.told_of_end:
+    if reason is m.LeaveReason.PREEMPTED and not caller.told_of_end:
         raise Preempted(
             "this task left before the end of its loop, after a preemption notice; "
             "exit with a failure, to be restarted"
         )
 
 
-def _departure(incarnation: Incarnation, error: BaseException | None) -> m.Departure:
+def _reason(incarnation: Incarnation, error: BaseException | None) -> m.LeaveReason:
     clean_exit = isinstance(error, SystemExit) and error.code in (0, None)
     if not (error is None or clean_exit or isinstance(error, Preempted | JobFinished)):
-        return m.Departure.FAILED
+        return m.LeaveReason.FAILED
     barriers = incarnation.barriers
     if barriers.loop_ran_to_end or isinstance(error, JobFinished):
-        return m.Departure.DONE
+        return m.LeaveReason.DONE
     listed = barriers.round is not None and bool(barriers.round.news.preempted)
     if listed or incarnation.notice is not None or isinstance(error, Preempted):
-        return m.Departure.PREEMPTED
-    return m.Departure.DONE
+        return m.LeaveReason.PREEMPTED
+    return m.LeaveReason.DONE
 
 
 def _describe(error: BaseException) -> str:

@@ -220,7 +220,7 @@ class Round(RoundBase):
             request = m.SideBarrier(
                 self.number,
                 name,
-                objects=not arguments.truth(ok, "ok"),
+                votes_no=not arguments.truth(ok, "ok"),
                 payload=arguments.optional_data(payload, "payload"),
                 timeout=arguments.seconds(timeout, "timeout"),
             )

@@ -177,6 +177,8 @@ class _Stream:
         try:
             for batch in self._call:
                 for raw in wire.server_frames(batch):
+                    if raw.WhichOneof("body") is None and not any(raw.call_ids):
+                        continue  # News from a later revision, which no call waits for.
                     frame = wire.decode(ServerFrame, raw)
                     for call_id in frame.call_ids:
                         self._session.receive(call_id, frame.body)

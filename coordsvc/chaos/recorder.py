@@ -58,7 +58,7 @@ class Recorder:
         if isinstance(request, m.BeginLoop | m.Barrier):
             operation.excludes = request.on_timeout is m.OnTimeout.EXCLUDE
         if isinstance(request, m.Barrier | m.SetupBarrier | m.SideBarrier):
-            operation.ok, operation.payload = not request.objects, request.payload
+            operation.ok, operation.payload = not request.votes_no, request.payload
             tasks = None if isinstance(request, m.SideBarrier) else request.tasks
             ids = None if tasks is None else tuple(tasks)
             if isinstance(request, m.SetupBarrier):

@@ -58,7 +58,8 @@ def _task_table(job: JobStatus) -> str:
 
 
 def _task_row(label: str, task: TaskStatus, metrics: list[str]) -> tuple[str, ...]:
-    marks = [", reconnecting"] * task.reconnecting + [", preempted"] * task.preempted
+    marks = [", reconnecting"] * task.reconnecting
+    marks += [", preemption notice"] * task.has_preemption_notice
     error = task.last_error or "-"
     return (
         label,

@@ -135,7 +135,7 @@ class Ballot:
             )
             self._payloads[task_id] = vote.payload
             self.payload_bytes += len(vote.payload)
-        if vote.objects:
+        if vote.votes_no:
             self._objected.add(task_id)
 
     def withdraw(self, task_id: int) -> None:

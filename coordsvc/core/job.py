@@ -18,12 +18,12 @@ from coordsvc.core.timers import Timer
 from coordsvc.core.watches import Watchers
 from coordsvc.core.world import Scope
 from coordsvc_proto import checks, limits
-from coordsvc_proto.messages import Departure, Done, Error, ErrorCode, Hello, Leave, Welcome
+from coordsvc_proto.messages import Done, Error, ErrorCode, Hello, Leave, LeaveReason, Welcome
 
 _PRESENCE_AFTER = {
-    Departure.DONE: Presence.DONE,
-    Departure.PREEMPTED: Presence.LEFT,
-    Departure.FAILED: Presence.FAILED,
+    LeaveReason.DONE: Presence.DONE,
+    LeaveReason.PREEMPTED: Presence.LEFT,
+    LeaveReason.FAILED: Presence.FAILED,
 }
 _LEFT = Error(ErrorCode.LEFT, "this client has left the job; connect again to take part")
 
@@ -113,12 +113,12 @@ class Job:
             self.roster.save(client)
 
     def leave(self, client: Client, request: Leave) -> None:
-        presence = _PRESENCE_AFTER[request.how]
+        presence = _PRESENCE_AFTER[request.reason]
         if presence is Presence.FAILED:
             client.last_error = request.error
             self.scope.log(f"{client} failed: {request.error}", warning=True)
         else:
-            self.scope.log(f"{client} left, {request.how.name.lower()}")
+            self.scope.log(f"{client} left, {request.reason.name.lower()}")
         self._retire(client, presence, _LEFT, "it left")
         if presence is Presence.DONE:
             self.roster.note_done(client)

@@ -46,7 +46,7 @@ def _client_status(job: Job, client: Client) -> TaskStatus:
         state=client.state,
         incarnation=client.incarnation,
         reconnecting=client.grace is not None,
-        preempted=client.notified,
+        has_preemption_notice=client.notified,
         waiting_at=_place_name(job, call) if call else None,
         waiting_seconds=job.scope.world.now - call.arrived if call else None,
         last_error=client.last_error,

@@ -29,11 +29,12 @@ class OnTimeout(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ON_TIMEOUT_FAIL: _ClassVar[OnTimeout]
     ON_TIMEOUT_EXCLUDE: _ClassVar[OnTimeout]
 
-class Departure(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+class LeaveReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
-    DEPARTURE_FAILED: _ClassVar[Departure]
-    DEPARTURE_DONE: _ClassVar[Departure]
-    DEPARTURE_PREEMPTED: _ClassVar[Departure]
+    LEAVE_REASON_UNSPECIFIED: _ClassVar[LeaveReason]
+    LEAVE_REASON_DONE: _ClassVar[LeaveReason]
+    LEAVE_REASON_PREEMPTED: _ClassVar[LeaveReason]
+    LEAVE_REASON_FAILED: _ClassVar[LeaveReason]
 ERROR_CODE_UNKNOWN: ErrorCode
 ERROR_CODE_UNSYNCED: ErrorCode
 ERROR_CODE_BARRIER_TIMEOUT: ErrorCode
@@ -51,9 +52,10 @@ ERROR_CODE_CANCELLED: ErrorCode
 ERROR_CODE_LEFT: ErrorCode
 ON_TIMEOUT_FAIL: OnTimeout
 ON_TIMEOUT_EXCLUDE: OnTimeout
-DEPARTURE_FAILED: Departure
-DEPARTURE_DONE: Departure
-DEPARTURE_PREEMPTED: Departure
+LEAVE_REASON_UNSPECIFIED: LeaveReason
+LEAVE_REASON_DONE: LeaveReason
+LEAVE_REASON_PREEMPTED: LeaveReason
+LEAVE_REASON_FAILED: LeaveReason
 
 class TaskSet(_message.Message):
     __slots__ = ("bounds",)
@@ -142,12 +144,14 @@ class Hello(_message.Message):
     def __init__(self, job: _Optional[str] = ..., task_id: _Optional[int] = ..., nonce: _Optional[bytes] = ..., attempt: _Optional[int] = ..., job_uid: _Optional[str] = ..., open_calls: _Optional[_Iterable[int]] = ..., num_tasks: _Optional[int] = ..., min_tasks: _Optional[int] = ..., max_tasks: _Optional[int] = ..., unrecoverable: bool = ..., metadata: _Optional[bytes] = ..., launch_id: _Optional[str] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("job_uid", "incarnation")
+    __slots__ = ("job_uid", "incarnation", "revision")
     JOB_UID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     job_uid: str
     incarnation: int
-    def __init__(self, job_uid: _Optional[str] = ..., incarnation: _Optional[int] = ...) -> None: ...
+    revision: int
+    def __init__(self, job_uid: _Optional[str] = ..., incarnation: _Optional[int] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Goodbye(_message.Message):
     __slots__ = ("error",)
@@ -280,52 +284,52 @@ class RoundStarted(_message.Message):
     def __init__(self, number: _Optional[int] = ..., step: _Optional[int] = ..., members: _Optional[_Union[TaskSet, _Mapping]] = ..., joined: _Optional[_Union[TaskSet, _Mapping]] = ..., departed: _Optional[_Union[TaskSet, _Mapping]] = ..., sole_source: _Optional[int] = ..., preempted: _Optional[_Union[TaskSet, _Mapping]] = ..., rolled_back_from: _Optional[int] = ..., metadata: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class Barrier(_message.Message):
-    __slots__ = ("round", "name", "tasks", "objects", "payload", "timeout", "on_timeout")
+    __slots__ = ("round", "name", "tasks", "votes_no", "payload", "timeout", "on_timeout")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TASKS_FIELD_NUMBER: _ClassVar[int]
-    OBJECTS_FIELD_NUMBER: _ClassVar[int]
+    VOTES_NO_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     ON_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     round: int
     name: str
     tasks: TaskSet
-    objects: bool
+    votes_no: bool
     payload: bytes
     timeout: float
     on_timeout: OnTimeout
-    def __init__(self, round: _Optional[int] = ..., name: _Optional[str] = ..., tasks: _Optional[_Union[TaskSet, _Mapping]] = ..., objects: bool = ..., payload: _Optional[bytes] = ..., timeout: _Optional[float] = ..., on_timeout: _Optional[_Union[OnTimeout, str]] = ...) -> None: ...
+    def __init__(self, round: _Optional[int] = ..., name: _Optional[str] = ..., tasks: _Optional[_Union[TaskSet, _Mapping]] = ..., votes_no: bool = ..., payload: _Optional[bytes] = ..., timeout: _Optional[float] = ..., on_timeout: _Optional[_Union[OnTimeout, str]] = ...) -> None: ...
 
 class SetupBarrier(_message.Message):
-    __slots__ = ("name", "tasks", "occurrence", "objects", "payload", "timeout")
+    __slots__ = ("name", "tasks", "occurrence", "votes_no", "payload", "timeout")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TASKS_FIELD_NUMBER: _ClassVar[int]
     OCCURRENCE_FIELD_NUMBER: _ClassVar[int]
-    OBJECTS_FIELD_NUMBER: _ClassVar[int]
+    VOTES_NO_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     name: str
     tasks: TaskSet
     occurrence: int
-    objects: bool
+    votes_no: bool
     payload: bytes
     timeout: float
-    def __init__(self, name: _Optional[str] = ..., tasks: _Optional[_Union[TaskSet, _Mapping]] = ..., occurrence: _Optional[int] = ..., objects: bool = ..., payload: _Optional[bytes] = ..., timeout: _Optional[float] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., tasks: _Optional[_Union[TaskSet, _Mapping]] = ..., occurrence: _Optional[int] = ..., votes_no: bool = ..., payload: _Optional[bytes] = ..., timeout: _Optional[float] = ...) -> None: ...
 
 class SideBarrier(_message.Message):
-    __slots__ = ("round", "name", "objects", "payload", "timeout")
+    __slots__ = ("round", "name", "votes_no", "payload", "timeout")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
-    OBJECTS_FIELD_NUMBER: _ClassVar[int]
+    VOTES_NO_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     round: int
     name: str
-    objects: bool
+    votes_no: bool
     payload: bytes
     timeout: float
-    def __init__(self, round: _Optional[int] = ..., name: _Optional[str] = ..., objects: bool = ..., payload: _Optional[bytes] = ..., timeout: _Optional[float] = ...) -> None: ...
+    def __init__(self, round: _Optional[int] = ..., name: _Optional[str] = ..., votes_no: bool = ..., payload: _Optional[bytes] = ..., timeout: _Optional[float] = ...) -> None: ...
 
 class Released(_message.Message):
     __slots__ = ("members", "departed", "objected", "payloads", "replayed")
@@ -389,12 +393,12 @@ class WaitFinished(_message.Message):
     def __init__(self) -> None: ...
 
 class Leave(_message.Message):
-    __slots__ = ("how", "error")
-    HOW_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("reason", "error")
+    REASON_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
-    how: Departure
+    reason: LeaveReason
     error: str
-    def __init__(self, how: _Optional[_Union[Departure, str]] = ..., error: _Optional[str] = ...) -> None: ...
+    def __init__(self, reason: _Optional[_Union[LeaveReason, str]] = ..., error: _Optional[str] = ...) -> None: ...
 
 class SetKey(_message.Message):
     __slots__ = ("key", "value", "overwrite")
@@ -519,7 +523,7 @@ class JobStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., num_tasks: _Optional[int] = ..., min_tasks: _Optional[int] = ..., max_tasks: _Optional[int] = ..., round: _Optional[int] = ..., step: _Optional[int] = ..., synced: _Optional[int] = ..., tasks: _Optional[_Mapping[int, TaskStatus]] = ..., observers: _Optional[_Iterable[_Union[TaskStatus, _Mapping]]] = ..., waits: _Optional[_Iterable[str]] = ..., metrics: _Optional[_Mapping[str, MetricSummary]] = ...) -> None: ...
 
 class TaskStatus(_message.Message):
-    __slots__ = ("state", "incarnation", "reconnecting", "preempted", "waiting_at", "waiting_seconds", "last_error", "step", "metrics", "history")
+    __slots__ = ("state", "incarnation", "reconnecting", "has_preemption_notice", "waiting_at", "waiting_seconds", "last_error", "step", "metrics", "history")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -530,7 +534,7 @@ class TaskStatus(_message.Message):
     STATE_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     RECONNECTING_FIELD_NUMBER: _ClassVar[int]
-    PREEMPTED_FIELD_NUMBER: _ClassVar[int]
+    HAS_PREEMPTION_NOTICE_FIELD_NUMBER: _ClassVar[int]
     WAITING_AT_FIELD_NUMBER: _ClassVar[int]
     WAITING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LAST_ERROR_FIELD_NUMBER: _ClassVar[int]
@@ -540,14 +544,14 @@ class TaskStatus(_message.Message):
     state: str
     incarnation: int
     reconnecting: bool
-    preempted: bool
+    has_preemption_notice: bool
     waiting_at: str
     waiting_seconds: float
     last_error: str
     step: int
     metrics: _containers.ScalarMap[str, float]
     history: _containers.RepeatedCompositeFieldContainer[Sample]
-    def __init__(self, state: _Optional[str] = ..., incarnation: _Optional[int] = ..., reconnecting: bool = ..., preempted: bool = ..., waiting_at: _Optional[str] = ..., waiting_seconds: _Optional[float] = ..., last_error: _Optional[str] = ..., step: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., history: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ...) -> None: ...
+    def __init__(self, state: _Optional[str] = ..., incarnation: _Optional[int] = ..., reconnecting: bool = ..., has_preemption_notice: bool = ..., waiting_at: _Optional[str] = ..., waiting_seconds: _Optional[float] = ..., last_error: _Optional[str] = ..., step: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., history: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ...) -> None: ...
 
 class MetricSummary(_message.Message):
     __slots__ = ("mean", "min", "max", "count")

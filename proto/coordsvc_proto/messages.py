@@ -11,6 +11,8 @@ from coordsvc_proto import checks
 from coordsvc_proto.status import JobStatus, Sample
 from coordsvc_proto.taskset import NO_TASKS, TaskSet
 
+REVISION = 1
+"""Of `coordinator.proto`. Raise it with each release that adds to that file."""
 NONCE_BYTES = 16
 COUNTER_RANGE = range(-(2**63), 2**63)
 
@@ -42,10 +44,11 @@ class OnTimeout(IntEnum):
     EXCLUDE = 1
 
 
-class Departure(IntEnum):
-    FAILED = 0
+class LeaveReason(IntEnum):
+    UNSPECIFIED = 0
     DONE = 1
     PREEMPTED = 2
+    FAILED = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +70,7 @@ class Barrier:
     round: int
     name: str
     tasks: TaskSet | None = None
-    objects: bool = False
+    votes_no: bool = False
     payload: bytes | None = None
     timeout: float | None = None
     on_timeout: OnTimeout = OnTimeout.FAIL
@@ -82,7 +85,7 @@ class SetupBarrier:
     name: str
     tasks: TaskSet | None = None
     occurrence: int = 0
-    objects: bool = False
+    votes_no: bool = False
     payload: bytes | None = None
     timeout: float | None = None
 
@@ -95,7 +98,7 @@ class SetupBarrier:
 class SideBarrier:
     round: int
     name: str
-    objects: bool = False
+    votes_no: bool = False
     payload: bytes | None = None
     timeout: float | None = None
 
@@ -140,10 +143,12 @@ class WaitFinished:
 
 @dataclass(frozen=True, slots=True)
 class Leave:
-    how: Departure
+    reason: LeaveReason
     error: str = ""
 
     def __post_init__(self) -> None:
+        if self.reason is LeaveReason.UNSPECIFIED:
+            raise checks.Invalid("the Leave has no reason; give done, preempted or failed")
         checks.text(self.error, "the error", "MAX_ERROR_BYTES")
 
 
@@ -341,6 +346,7 @@ Answer = Error | Done | RoundStarted | StepStale | Released | Survivors | KeyVal
 class Welcome:
     job_uid: str
     incarnation: int
+    revision: int = REVISION
 
 
 @dataclass(frozen=True, slots=True)

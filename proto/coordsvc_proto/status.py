@@ -37,7 +37,7 @@ class TaskStatus:
     """One of synced, unsynced, observing, lost, done, left and failed."""
     incarnation: int
     reconnecting: bool
-    preempted: bool
+    has_preemption_notice: bool
     waiting_at: str | None
     waiting_seconds: float | None
     last_error: str | None

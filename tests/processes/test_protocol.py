@@ -3,6 +3,7 @@
 import os
 import queue
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -39,7 +40,8 @@ class Stream:
     def join(self, task_ids, num_tasks, job="job"):
         self.send(*[hello(each, job=job, task_id=each, num_tasks=num_tasks) for each in task_ids])
         for _ in task_ids:
-            assert self.receive().welcome.incarnation == 1
+            welcome = self.receive().welcome
+            assert (welcome.incarnation, welcome.revision) == (1, 1)
 
 
 def hello(slot, **fields):
@@ -94,7 +96,8 @@ def test_one_stream_carries_many_tasks_and_membership_travels_only_as_changes(se
         ({"begin_loop": {}, "waited": float("inf")}, "finite seconds"),
         ({"setup_barrier": {"name": "x"}}, "past its first begin_loop"),
         ({"set_key": {"key": "k" * 5000}}, "MAX_NAME_BYTES"),
-        ({"leave": {"error": "e" * 9000}}, "MAX_ERROR_BYTES"),
+        ({"leave": {}}, "has no reason"),
+        ({"leave": {"reason": "LEAVE_REASON_FAILED", "error": "e" * 9000}}, "MAX_ERROR_BYTES"),
     ],
 )
 def test_a_bad_call_fails_alone(shared, open_stream, request, request_, complaint):
@@ -174,6 +177,29 @@ def test_a_client_that_stops_reading_is_not_read_and_delays_nobody(serve, open_s
         assert int(other.kv.try_get("n") or 0) < 20
         deaf.call.cancel()
         coordinator.await_task(0, state="lost")
+
+
+def test_the_client_skips_news_from_a_later_revision():
+    def session(batches, context):
+        news = pb.ServerFrame(slots=[0], call_ids=[0])
+        news.MergeFromString(b"\xfa\x07\x00")  # An empty message in field 127.
+        for frame in (frame for batch in batches for frame in batch.frames):
+            body = {"done": {}} if frame.call.id else {"welcome": {"revision": 2}}
+            answer = pb.ServerFrame(slots=[0], call_ids=[frame.call.id], **body)
+            yield pb.ServerBatch(frames=[news, answer]).SerializeToString()
+
+    method = grpc.stream_stream_rpc_method_handler(session, pb.ClientBatch.FromString)
+    with ThreadPoolExecutor(1) as pool:
+        server = grpc.server(
+            pool, [grpc.method_handlers_generic_handler(SERVICE, {"Session": method})]
+        )
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        try:
+            with coordsvc_client.connect_sync(f"127.0.0.1:{port}", job="job", observer=True) as us:
+                us.kv.set("key", b"")
+        finally:
+            server.stop(None).wait()
 
 
 def test_health_and_reflection(shared):

@@ -174,9 +174,9 @@ class Run:
                     await client.barrier("pair", tasks=pair, payload=chance.randbytes(2), **waits)
         if "cancel" in self.features and faulty and chance.random() < 0.05:
             await self.give_up_the_round(worker, client, waits)
-        objects = "retry" in self.features and faulty and chance.random() < 0.1
+        votes_no = "retry" in self.features and faulty and chance.random() < 0.1
         name = f"end_loop {rnd.number}"
-        done = await client.barrier(name, ok=not objects, payload=chance.randbytes(2), **waits)
+        done = await client.barrier(name, ok=not votes_no, payload=chance.randbytes(2), **waits)
         if "retry" in self.features and not done.ok:
             rnd.retry()
             return

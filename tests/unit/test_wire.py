@@ -5,6 +5,7 @@ from enum import IntEnum
 import pytest
 from google.protobuf.descriptor import FieldDescriptor
 
+import coordsvc_client
 from coordsvc.core import Coordinator, Disconnected, Link, Malformed, Received, Tick, Timing
 from coordsvc.store import MemoryStore
 from coordsvc_client._waiters import run_blocking
@@ -33,6 +34,11 @@ def test_each_enum_has_a_plain_twin_with_the_same_numbers(name):
     assert issubclass(PLAIN[name], IntEnum)
     assert len(values) == len(PLAIN[name])
     assert all(value.name.endswith("_" + PLAIN[name](value.number).name) for value in values)
+
+
+def test_the_client_exports_every_type_in_a_status():
+    kinds = {name for name, each in vars(status).items() if dataclasses.is_dataclass(each)}
+    assert kinds <= set(coordsvc_client.__all__)
 
 
 def test_the_service_has_the_methods_that_the_server_serves():
@@ -64,7 +70,7 @@ def scramble(message, chance):
         FieldDescriptor.TYPE_BYTES: [b"1", b"", bytes(16)],
         FieldDescriptor.TYPE_DOUBLE: [0.0, 0.5, 3.0, 100.0, float("inf")],
         FieldDescriptor.TYPE_BOOL: [False, False, True],
-        FieldDescriptor.TYPE_ENUM: [0, 1, 1, 2],
+        FieldDescriptor.TYPE_ENUM: [0, 0, 1, 1, 2, 3],
     }
     message.SetInParent()
     for field in message.DESCRIPTOR.fields:
