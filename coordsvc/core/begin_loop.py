@@ -142,9 +142,7 @@ class BeginLoopBarrier(QuorumGathering):
         self.context.ledger.answer(self.synced_waits.values(), error, about_round=True)
 
     def _fail(self, calls: list[OpenCall]) -> None:
-        if calls:
-            error = self.timeout_error("start the missing tasks, or raise quorum_timeout")
-            self.context.ledger.answer(calls, error)
+        self.fail_overdue(calls, "start the missing tasks, or raise quorum_timeout")
 
     def _fail_on_steps(self) -> None:
         by_step: dict[int, list[int]] = {step: [] for step in sorted(self._synced_steps)}

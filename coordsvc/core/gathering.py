@@ -39,6 +39,8 @@ class Gathering(ABC):
         self.overdue: dict[int, OpenCall] = {}
         """Calls whose own timeout has passed. They fail, unless only a grace holds them."""
         self._reminder: Timer | None = None
+        self._last_timeout: tuple[Error, float] | None = None
+        """The error of the last overdue calls and when it was made, while it still holds."""
 
     @abstractmethod
     def settle(self) -> None: ...
@@ -48,6 +50,7 @@ class Gathering(ABC):
         """Whom it lacks."""
 
     def touch(self) -> None:
+        self._last_timeout = None
         self.context.unsettled[self] = None
 
     def add(self, call: OpenCall) -> None:
@@ -55,7 +58,10 @@ class Gathering(ABC):
         if not self.waits:
             self._remind_later()
         self.waits[call.client.id] = call
-        self.touch()
+        self.context.unsettled[self] = None
+        # A task that tries again after its timeout is already listed as arrived.
+        if self._last_timeout and call.client.id not in self._last_timeout[0].arrived:
+            self._last_timeout = None
 
     def remove(self, call: OpenCall) -> None:
         del self.waits[call.client.id]
@@ -67,7 +73,7 @@ class Gathering(ABC):
     def limit(self, call: OpenCall, timeout: float | None) -> None:
         def expire() -> None:
             self.overdue[call.client.id] = call
-            self.touch()
+            self.context.unsettled[self] = None
 
         self.context.ledger.limit(call, timeout, expire)
 
@@ -96,6 +102,19 @@ class Gathering(ABC):
             missing=self.missing(),
             arrived=self.arrived(),
         )
+
+    def fail_overdue(self, calls: list[OpenCall], remedy: str) -> None:
+        """Calls that waited together time out one by one, and share the first one's error.
+
+        Making each its own would cost O(N^2), and blame the tasks that had just timed out.
+        """
+        if not calls:
+            return
+        last = self._last_timeout
+        if last is None or any(call.arrived > last[1] for call in calls):
+            last = (self.timeout_error(remedy), self.context.scope.world.now)
+        self.context.ledger.answer(calls, last[0])
+        self._last_timeout = last if self.waits else None
 
     def exclude_stragglers(self, arrived: int) -> bool:
         """Drops out the missing tasks, unless they are the majority."""

@@ -126,4 +126,4 @@ class _Use(QuorumGathering):
             remedy = "start the missing tasks, or raise timeout"
             if self._barriers.full:
                 remedy += f" ({self._barriers.limit_note()})"
-            self.context.ledger.answer(self.overdue.values(), self.timeout_error(remedy))
+            self.fail_overdue(list(self.overdue.values()), remedy)

@@ -111,9 +111,8 @@ class _Use(Gathering):
         if not self.arrivals:
             return
         if self.lacking:
-            if self.overdue:
-                error = self.timeout_error("raise timeout, or find what holds up their work")
-                self.context.ledger.answer(self.overdue.values(), error)
+            remedy = "raise timeout, or find what holds up their work"
+            self.fail_overdue(list(self.overdue.values()), remedy)
         elif not self.held_by_grace:
             released = self._ballot.result(self.arrived())
             self.close()

@@ -1,4 +1,4 @@
-"""Timeouts of barriers inside a round."""
+"""Timeouts of barriers."""
 
 from coordsvc_client import BarrierTimeout, Unsynced
 from tests.scenarios.story import raised
@@ -67,3 +67,18 @@ def test_a_long_wait_is_explained_in_the_log_every_30_seconds(story):
         "after 30 s, 'sync' has task 0 and waits for task 1",
         "after 60 s, 'sync' has task 0 and waits for task 1",
     ]
+
+
+def test_a_call_s_own_timeout_tells_of_what_has_changed_since_the_last(story):
+    a, b, c, d, _ = story.connected(5)
+    first, second = a.barrier("ready", timeout=1), b.barrier("ready", timeout=2)
+    d.barrier("ready")
+    story.wait(1.5)
+    assert raised(first, BarrierTimeout).missing == (2, 4)
+    c.barrier("ready")
+    story.wait(1)
+    assert raised(second, BarrierTimeout).missing == (0, 4)
+    story.wait(100)
+    again = b.barrier("ready", timeout=1)
+    c.lose()
+    assert raised(again, BarrierTimeout).missing == (0, 2, 4)

@@ -1,0 +1,60 @@
+"""Work that every task sets off once must not add up to O(N^2). It is counted, not timed."""
+
+import pytest
+
+from coordsvc_client import BarrierTimeout
+from coordsvc_proto.taskset import TaskSet
+from tests.scenarios.story import raised
+
+TASKS = 100
+LINEAR = 10 * TASKS
+
+
+@pytest.fixture
+def work(monkeypatch, story):
+    """The size of each task set that the core builds from now on."""
+    sizes = []
+    of, combine, handle = TaskSet.of, TaskSet._combine, story.core.handle
+
+    def counted_of(ids):
+        ids = list(ids)
+        sizes.append(len(ids))
+        return of(ids)
+
+    def counted_combine(first, second, keep):
+        sizes.append(len(first.bounds) + len(second.bounds))
+        return combine(first, second, keep)
+
+    def counted_handle(event, now):
+        with monkeypatch.context() as patches:
+            patches.setattr(TaskSet, "of", counted_of)
+            patches.setattr(TaskSet, "_combine", counted_combine)
+            return handle(event, now)
+
+    monkeypatch.setattr(story.core, "handle", counted_handle)
+    return sizes
+
+
+OWN_TIMEOUTS = {
+    "set-up": lambda task: task.barrier("ready", timeout=10),
+    "quorum": lambda task: task.begin_loop(quorum_timeout=10),
+    "side": lambda task: task.do(task.round.side_barrier("upload", timeout=10)),
+}
+
+
+@pytest.mark.parametrize("retry", [False, True])
+@pytest.mark.parametrize("kind", OWN_TIMEOUTS)
+def test_calls_that_time_out_in_turn_blame_only_the_absent_task(story, work, kind, retry):
+    _, *tasks = story.running(TASKS) if kind == "side" else story.connected(TASKS)
+    calls = []
+    for task in tasks:
+        calls.append(OWN_TIMEOUTS[kind](task))
+        story.wait(1 / 64)
+    story.wait(10 - TASKS / 64)
+    work.clear()
+    for task, call in zip(tasks, calls, strict=True):
+        story.wait(1 / 64)
+        assert raised(call, BarrierTimeout).missing == (0,)
+        if retry:
+            OWN_TIMEOUTS[kind](task)
+    assert sum(work) < LINEAR
