@@ -33,8 +33,11 @@ class BeginLoopBarrier(QuorumGathering):
         client.wait = call
         self._requests[client.id] = request
         if not client.synced:
+            if client.admitting_call:  # A resent call may have done some of its waiting synced.
+                call.waited = min(call.waited, call.arrived - self._quorum_wait_began(client))
             self.limit(call, request.quorum_timeout)
             return
+        client.quorum_wait_began = None
         self.synced_waits[client.id] = call
         if request.step is not None:
             self._synced_steps[request.step] += 1
@@ -48,6 +51,7 @@ class BeginLoopBarrier(QuorumGathering):
 
     def on_drop(self, client: Client) -> None:
         """A task that drops out while it waits here goes on waiting, to be admitted again."""
+        self._quorum_wait_began(client)
         if (call := self.waits.get(client.id)) is not None:
             if client.id in self._unlimited:
                 self._start_quorum_timeout(call)
@@ -115,7 +119,14 @@ class BeginLoopBarrier(QuorumGathering):
         if not self.synced_waits:
             self._time_stragglers(False)
 
+    def _quorum_wait_began(self, client: Client) -> float:
+        """Takes it to be now, unless it is known to be earlier."""
+        if client.quorum_wait_began is None:
+            client.quorum_wait_began = self.context.scope.world.now
+        return client.quorum_wait_began
+
     def _start_quorum_timeout(self, call: OpenCall) -> None:
+        self._quorum_wait_began(call.client)
         call.waited = 0.0
         self.limit(call, self._requests[call.client.id].quorum_timeout)
 
@@ -166,6 +177,8 @@ class BeginLoopBarrier(QuorumGathering):
         news = self._next_round(joining)
         members = (roster.round.members - news.departed) | news.joined
         self._log_round(news, members)
+        for call in self.waits.values():
+            call.client.quorum_wait_began = None
         for call in joining:
             roster.admit(call.client, call.id)
         for task_id in news.preempted:

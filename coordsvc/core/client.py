@@ -55,6 +55,8 @@ class Client(ClientRecord):
     answers: dict[int, KeptAnswer] = field(default_factory=dict)
     wait: OpenCall | None = None
     """Its call at begin_loop, or at an in-round or set-up barrier."""
+    quorum_wait_began: float | None = None
+    """Since its last round began: when it dropped out, or began to wait for min_tasks."""
     reports: Reports | None = None
     last_report_call: int = 0
 

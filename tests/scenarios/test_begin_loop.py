@@ -133,3 +133,43 @@ def test_quorum_timeout_bounds_a_joiner_across_its_reconnects(story):
     b.reconnect()
     story.wait(5 - GRACE)
     raised(joining, BarrierTimeout, "task 0 to finish round 1")
+
+
+def test_quorum_timeout_starts_at_the_loss_of_a_task_that_waited_synced(story):
+    a, _ = story.running(2)
+    waiting = a.begin_loop(quorum_timeout=60)
+    story.wait(100)
+    a.lose()
+    story.wait(10)
+    a.reconnect()
+    story.wait(49)
+    assert waiting.pending
+    story.wait(1)
+    raised(waiting, BarrierTimeout, "quorum_timeout")
+
+
+def test_quorum_timeout_leaves_out_the_synced_wait_when_the_step_is_asked_again(story):
+    a, b = story.running(2, min_tasks=2)
+    waiting = a.next(a.loop(start=lambda: 1, quorum_timeout=60))
+    story.wait(100)
+    story.exclude(a)
+    story.wait(10)
+    b.drop_out()
+    story.wait(49)
+    assert waiting.pending
+    story.wait(1)
+    raised(waiting, BarrierTimeout, "quorum_timeout")
+
+
+def test_a_loss_does_not_restart_a_quorum_timeout_that_is_running(story):
+    a, b = story.running(2, min_tasks=2)
+    waiting = a.begin_loop(quorum_timeout=60)
+    story.wait(100)
+    b.drop_out()
+    story.wait(30)
+    a.lose()
+    a.reconnect()
+    story.wait(29 - GRACE)
+    assert waiting.pending
+    story.wait(1)
+    raised(waiting, BarrierTimeout, "quorum_timeout")
