@@ -2,7 +2,7 @@
 
 from coordsvc.core.coordinator import Coordinator
 from coordsvc.core.effects import Effects, LogLine, Refused, Send, Write
-from coordsvc.core.events import Disconnected, Event, Link, Malformed, Received, Tick
+from coordsvc.core.events import Disconnected, Event, Link, Malformed, Received, StreamClosed, Tick
 from coordsvc.core.timing import Timing
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Received",
     "Refused",
     "Send",
+    "StreamClosed",
     "Tick",
     "Timing",
     "Write",

@@ -6,7 +6,7 @@ from functools import partial
 from coordsvc.core.calls import handle_call
 from coordsvc.core.client import Client, Refusal
 from coordsvc.core.effects import Effects, Refused, Send, Write
-from coordsvc.core.events import Disconnected, Event, Link, Malformed, Received, Tick
+from coordsvc.core.events import Disconnected, Event, Link, Malformed, Received, StreamClosed, Tick
 from coordsvc.core.job import Job
 from coordsvc.core.records import JobRecord, Record
 from coordsvc.core.recovery import restore_job
@@ -60,6 +60,9 @@ class Coordinator:
                 self._on_malformed(event)
             case Disconnected(link):
                 self._disconnect(link)
+            case StreamClosed(stream):
+                for link in world.links.on_stream(stream):
+                    self._disconnect(link)
             case Received() | Tick():
                 pass
             case _:
@@ -87,7 +90,7 @@ class Coordinator:
         return job, job.roster.clients[client_id]
 
     def _on_hello(self, link: Link, hello: Hello) -> None:
-        if link in self._world.links:
+        if self._world.links.get(link) is not None:
             self._reject(link, "this slot has had its Hello; use a new slot for each")
             return
         try:
@@ -133,7 +136,7 @@ class Coordinator:
 
     def _disconnect(self, link: Link) -> None:
         if (found := self._client_at(link)) is not None:
-            del self._world.links[link]
+            self._world.links.discard(link)
             job, client = found
             job.disconnect(client, self._world.timing.reconnect_grace)
 

@@ -35,8 +35,15 @@ class Disconnected:
 
 
 @dataclass(frozen=True, slots=True)
+class StreamClosed:
+    """Disconnects every link on it."""
+
+    stream: int
+
+
+@dataclass(frozen=True, slots=True)
 class Tick:
     """Time has passed, and nothing else."""
 
 
-Event = Received | Malformed | Disconnected | Tick
+Event = Received | Malformed | Disconnected | StreamClosed | Tick

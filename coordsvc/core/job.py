@@ -81,7 +81,7 @@ class Job:
             client = self._add_task(hello, hello.task_id, known)
         client.link, client.attempt = link, hello.attempt
         world = self.scope.world
-        world.links[link] = (self.scope.job, client.id)
+        world.links.add(link, self.scope.job, client.id)
         world.effects.sends.append(Send(Welcome(self.record.uid, client.incarnation), [(link, 0)]))
 
     def disconnect(self, client: Client, grace: float) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from coordsvc.core.effects import Effects, LogLine, Send, Write
 from coordsvc.core.events import Link
+from coordsvc.core.links import Links
 from coordsvc.core.records import Record, RecordKey
 from coordsvc.core.timers import Timer, Timers
 from coordsvc.core.timing import Timing
@@ -16,14 +17,13 @@ class World:
         self.now = now
         self.timers = Timers()
         self.effects = Effects()
-        self.links: dict[Link, tuple[str, int]] = {}
-        """The job and client id behind each link."""
+        self.links = Links()
         self.unsettled_jobs: dict[str, None] = {}
 
     def dismiss(self, links: list[Link], error: Error) -> None:
         """Says the last word to these links."""
         for link in links:
-            self.links.pop(link, None)
+            self.links.discard(link)
         if links:
             self.effects.sends.append(Send(Goodbye(error), [(link, 0) for link in links]))
 

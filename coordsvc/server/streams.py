@@ -7,11 +7,11 @@ from typing import Any
 
 import grpc
 
-from coordsvc.core import Disconnected, Event, Link, Malformed, Received, Send
+from coordsvc.core import Disconnected, Event, Link, Malformed, Received, Send, StreamClosed
 from coordsvc.server.engine import Engine
 from coordsvc_proto import coordinator_pb2, limits, wire
 from coordsvc_proto.checks import Invalid
-from coordsvc_proto.messages import ClientFrame, Detach, Goodbye, Hello, ServerFrame
+from coordsvc_proto.messages import ClientFrame, Detach, ServerFrame
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -37,8 +37,6 @@ class Streams:
             if (stream := self._open.get(stream_id)) is not None:
                 header = coordinator_pb2.ServerFrame(slots=slots, call_ids=call_ids)
                 stream.queue(header.SerializeToString(), body)
-                if isinstance(send.body, Goodbye):
-                    stream.slots.difference_update(slots)
 
     async def serve(self, engine: Engine, batches: AsyncIterator[bytes], context: Context) -> None:
         self._opened += 1
@@ -60,7 +58,6 @@ class Streams:
 class _Stream:
     def __init__(self, stream_id: int, engine: Engine, context: Context) -> None:
         self.id = stream_id
-        self.slots: set[int] = set()
         self._engine = engine
         self._context = context
         self._frames: deque[tuple[bytes, bytes]] = deque()
@@ -88,8 +85,7 @@ class _Stream:
         await self._drain_to(0)
 
     def disconnect(self) -> None:
-        while self.slots:
-            self._engine.submit(Disconnected(Link(self.id, self.slots.pop())))
+        self._engine.submit(StreamClosed(self.id))
 
     def queue(self, header: bytes, body: bytes) -> None:
         if not self._broken:
@@ -128,9 +124,4 @@ class _Stream:
             body = wire.decode(ClientFrame, raw).body
         except Invalid as invalid:
             return Malformed(link, str(invalid), raw.call.id, tuple(raw.call.acks))
-        if isinstance(body, Detach):
-            self.slots.discard(raw.slot)
-            return Disconnected(link)
-        if isinstance(body, Hello):
-            self.slots.add(raw.slot)
-        return Received(link, body)
+        return Disconnected(link) if isinstance(body, Detach) else Received(link, body)

@@ -136,6 +136,16 @@ def test_a_frame_out_of_order_ends_only_its_slot(shared, open_stream, request, f
     assert stream.receive().job_status.tasks[0].state == "unsynced"
 
 
+def test_a_slot_that_is_refused_and_then_welcomed_is_lost_with_its_stream(serve, open_stream):
+    coordinator = serve("--reconnect-grace", 0)
+    stream = open_stream(coordinator)
+    stream.send(call(0, 1, drop_out={}), hello(0, job="job", task_id=0, num_tasks=2))
+    assert [stream.receive().WhichOneof("body") for _ in range(2)] == ["goodbye", "welcome"]
+    stream.send_bytes(None)
+    assert list(stream.call) == []
+    assert coordinator.task(0).state == "lost"
+
+
 @pytest.mark.parametrize("data", [b"\xff\xff\xff", bytes(limits.MAX_MESSAGE_BYTES + 1)], ids=len)
 def test_garbage_ends_only_its_stream(shared, open_stream, data):
     bystander, stream = open_stream(shared), open_stream(shared)

@@ -8,7 +8,7 @@ from collections import deque
 
 from coordsvc.chaos.history import OPEN, History
 from coordsvc.chaos.recorder import Recorder
-from coordsvc.core import Coordinator, Disconnected, Link, Received, Tick, Timing
+from coordsvc.core import Coordinator, Link, Received, StreamClosed, Tick, Timing
 from coordsvc.store import MemoryStore
 from coordsvc_client import Client, _lifetime
 from coordsvc_client._caller import Caller
@@ -160,7 +160,7 @@ class Stream:
 
     def _server_notices(self):
         if self._cluster.streams.pop(self._link.stream, None):
-            self._cluster.handle(Disconnected(self._link))
+            self._cluster.handle(StreamClosed(self._link.stream))
 
     def _client_notices(self):
         self._worker.run(lambda: self._worker.on_closed(self))
