@@ -2,8 +2,10 @@
 
 from coordsvc.core.client import Client, OpenCall, Refusal
 from coordsvc.core.gathering import Ballot, Context, Gathering, check_task_set
-from coordsvc.core.missed import BarrierKey, MissedTimeouts
-from coordsvc_proto.messages import Barrier, OnTimeout
+from coordsvc.core.records import BarrierKey
+from coordsvc.core.untold import Untold
+from coordsvc_proto import limits
+from coordsvc_proto.messages import Barrier, Error, OnTimeout
 from coordsvc_proto.taskset import TaskSet
 
 
@@ -11,7 +13,8 @@ class InRoundBarriers:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.open: dict[BarrierKey, _Use] = {}
-        self.missed = MissedTimeouts(context)
+        self.missed = Untold(context.scope, "missed timeout")
+        """Without these, a late arrival at a use that timed out would count toward the next."""
         self.waiting = 0
 
     def arrive(self, call: OpenCall, request: Barrier) -> None:
@@ -34,6 +37,16 @@ class InRoundBarriers:
             self.context.ledger.answer([client.wait], client.unsynced_error(), about_round=True)
         for use in self.open.values():
             use.on_drop(client.id)
+
+    def on_timeout(self, key: BarrierKey, error: Error) -> None:
+        self.missed.add(key, error, error.missing)
+        if len(self.missed) > limits.MAX_MISSED_TIMEOUTS:
+            limit = f"MAX_MISSED_TIMEOUTS = {limits.MAX_MISSED_TIMEOUTS:,}"
+            for task_id in self.missed.forget_oldest():
+                self.context.drop_out(
+                    self.context.roster.clients[task_id],
+                    f"it is behind by more timeouts than the limit {limit}",
+                )
 
 
 class _Use(Gathering):
@@ -97,4 +110,4 @@ class _Use(Gathering):
         error = self.timeout_error("raise timeout, or pass on_timeout='exclude'")
         self.context.scope.log(error.message, warning=True)
         self.context.ledger.answer(self.waits.values(), error, about_round=True)
-        self._barriers.missed.add(self._key, error)
+        self._barriers.on_timeout(self._key, error)

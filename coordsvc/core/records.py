@@ -5,12 +5,19 @@ Waits and arrivals are not stored (side barriers aside), because clients send th
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Literal
 
 from coordsvc_proto.messages import Answer, Error, Released, SideBarrier
 from coordsvc_proto.taskset import NO_TASKS, TaskSet
 
 RecordKey = tuple[str | int, ...]
 """The kind of record, then what tells it from the job's others of that kind."""
+BarrierKey = tuple[str, TaskSet | None]
+"""An in-round barrier's name and set."""
+SideKey = tuple[int, str]
+"""A side barrier's round and name."""
+Topic = BarrierKey | SideKey
+OutcomeKind = Literal["missed timeout", "side release"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,12 +116,23 @@ class SideArrivalRecord:
 
 
 @dataclass(frozen=True, slots=True)
-class MissedTimeoutRecord:
+class OutcomeRecord:
+    """How a use of a barrier ended, for tasks that were not waiting there."""
+
+    kind: OutcomeKind
     id: int
-    name: str
-    tasks: TaskSet | None
-    error: Error
-    untold: TaskSet
+    topic: Topic
+    answer: Error | Released
+    owed_to: TaskSet
+
+
+@dataclass(frozen=True, slots=True)
+class ToldRecord:
+    """That outcome is no longer owed to this task."""
+
+    kind: OutcomeKind
+    outcome_id: int
+    task_id: int
 
 
 Record = (
@@ -125,5 +143,6 @@ Record = (
     | KeyRecord
     | SetupRecord
     | SideArrivalRecord
-    | MissedTimeoutRecord
+    | OutcomeRecord
+    | ToldRecord
 )

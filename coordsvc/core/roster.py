@@ -1,5 +1,6 @@
 """Who is in a job, and who is in its round."""
 
+from bisect import bisect_right
 from dataclasses import replace
 
 from coordsvc.core.client import Client
@@ -19,7 +20,10 @@ class Roster:
         self.cold_since = scope.world.now
         self._dropped: list[int] = []
         self._departed = NO_TASKS
-        self._survivors: tuple[int, TaskSet] | None = None
+        self._admissions: list[int] | None = None
+        """The rounds that admitted the synced tasks, in order. None until it is next needed."""
+        self._survivors: dict[int, TaskSet] = {}
+        """By how many of `_admissions` they cover, so rounds between two share an entry."""
 
     @property
     def cold(self) -> bool:
@@ -37,10 +41,14 @@ class Roster:
 
     def survivors(self, round_number: int) -> TaskSet:
         """The members of that round that have stayed synced ever since."""
-        if self._survivors is None or self._survivors[0] != round_number:
+        if self._admissions is None:
+            self._admissions = sorted({each.synced_since or 0 for each in self.synced.values()})
+            self._survivors = {}
+        covered = bisect_right(self._admissions, round_number)
+        if covered not in self._survivors:
             ids = [each.id for each in self.synced.values() if each.synced_ever_since(round_number)]
-            self._survivors = (round_number, TaskSet.of(ids))
-        return self._survivors[1]
+            self._survivors[covered] = TaskSet.of(ids)
+        return self._survivors[covered]
 
     def synced_among(self, tasks: TaskSet | None) -> TaskSet:
         synced = self.round.members - self.departed()
@@ -51,6 +59,7 @@ class Roster:
         client.synced_since = self.round.number + 1
         client.admitting_call = call_id
         self.synced[client.id] = client
+        self._admissions = None
         self.save(client)
 
     def start_round(self, step: int, members: TaskSet) -> None:
@@ -58,7 +67,6 @@ class Roster:
         self._set_round(RoundRecord(last.number + 1, step, max(step, last.highest_step), members))
         self._dropped.clear()
         self._departed = NO_TASKS
-        self._survivors = None
 
     def drop(self, client: Client, because: str) -> None:
         client.synced_since = None
@@ -66,7 +74,7 @@ class Roster:
         del self.synced[client.id]
         self.save(client)
         self._dropped.append(client.id)
-        self._survivors = None
+        self._admissions = None
         if self.cold:
             self.cold_since = self._scope.world.now
 

@@ -58,3 +58,27 @@ def test_calls_that_time_out_in_turn_blame_only_the_absent_task(story, work, kin
         if retry:
             OWN_TIMEOUTS[kind](task)
     assert sum(work) < LINEAR
+
+
+def test_late_arrivals_after_a_timeout(story, work):
+    first, *late = story.running(TASKS)
+    first.barrier("sync", timeout=0)
+    work.clear()
+    for task in late[::2] + late[1::2]:
+        raised(task.barrier("sync"), BarrierTimeout)
+    assert sum(work) < LINEAR
+
+
+def test_watches_for_departures_from_several_rounds(story, work):
+    tasks = story.running(TASKS)
+    rounds = [[task.round for task in tasks]]
+    for rejoining in tasks[-2:]:
+        rejoining.drop_out()
+        story.next_round(rejoining, *(task for task in tasks if task is not rejoining))
+        rounds.append([task.round for task in tasks])
+    work.clear()
+    for task in tasks[:-2]:
+        watches = [task.do(each[task.task_id].wait_departure()) for each in rounds]
+        assert [each.result for each in watches[:2]] == [(TASKS - 2, TASKS - 1), (TASKS - 1,)]
+        assert watches[2].pending
+    assert sum(work) < LINEAR

@@ -82,3 +82,15 @@ def test_a_call_s_own_timeout_tells_of_what_has_changed_since_the_last(story):
     again = b.barrier("ready", timeout=1)
     c.lose()
     assert raised(again, BarrierTimeout).missing == (0, 2, 4)
+
+
+def test_who_has_heard_of_a_missed_timeout_outlasts_the_coordinator(story):
+    a, b, c = story.running(3)
+    a.barrier("sync", timeout=0)
+    raised(b.barrier("sync"), BarrierTimeout)
+    story.restart_coordinator()
+    assert b.barrier("sync").pending
+    raised(c.barrier("sync"), BarrierTimeout)
+    story.restart_coordinator()
+    a.barrier("sync")
+    assert c.barrier("sync").result.ok
