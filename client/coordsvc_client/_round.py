@@ -214,7 +214,8 @@ class Round(RoundBase):
     ) -> Release:
         """Waits for this round's members that have stayed synced, without blocking the loop.
 
-        The arrival stands if this call is cancelled or times out, or the task drops out.
+        The arrival stands if this call is cancelled or times out, or the task drops out. Calling
+        again gives the release, even one that came in between.
         """
         with arguments.checked:
             request = m.SideBarrier(
@@ -225,5 +226,6 @@ class Round(RoundBase):
                 timeout=arguments.seconds(timeout, "timeout"),
             )
         released = await self._state.caller.call(request, m.Released, self.number)
+        self._state.caller.session.on_side_return(request)
         members = released.members or TaskSet()
         return make_release(released, tuple(members), self._state.membership.tasks - members)

@@ -8,6 +8,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from coordsvc_client._unclaimed import Unclaimed, side_key
 from coordsvc_proto import limits
 from coordsvc_proto import messages as m
 from coordsvc_proto.status import Sample
@@ -48,6 +49,7 @@ class Session:
         self._notice = self._notice_queued = False
         self._samples: deque[Sample] = deque()
         self._report_id = 0
+        self._unclaimed = Unclaimed()
 
     @property
     def connected(self) -> bool:
@@ -68,10 +70,17 @@ class Session:
             if (pending := self._pending.get(call_id)) is not None:
                 pending.deliver = None
                 pending.abandoned = isinstance(request, _WAITS)
+            elif isinstance(request, m.SideBarrier):
+                self._unclaimed.on_cancel(request)
             # Even if it has been answered: the caller will never act on that release.
             drop_out = isinstance(request, m.BeginLoop | m.Barrier)
             if drop_out or (pending is not None and isinstance(request, _WAITS | m.SideBarrier)):
                 self.submit(m.Cancel(call_id, drop_out), None)
+
+    def on_side_return(self, request: m.SideBarrier) -> None:
+        """Its caller has the release."""
+        with self._lock:
+            self._unclaimed.on_return(request)
 
     def notify_preemption(self) -> None:
         self._notice = True  # No lock, as signal handlers come here.
@@ -112,12 +121,19 @@ class Session:
             self._queue_notice()
             if self._report_id not in self._pending:
                 self._queue_samples()
-            if not self._unsent or len(self._pending) - len(self._unsent) >= limits.MAX_OPEN_CALLS:
-                return None
-            call_id, _ = self._unsent.popitem(last=False)
-            pending = self._pending[call_id]
-            acks, self._acks = tuple(self._acks), []
-            return m.Call(call_id, pending.request, acks, self._clock() - pending.started)
+            while self._unsent and len(self._pending) - len(self._unsent) < limits.MAX_OPEN_CALLS:
+                call_id = next(iter(self._unsent))
+                pending = self._pending[call_id]
+                if isinstance(request := pending.request, m.SideBarrier):
+                    if self._follows_unanswered_cancel(call_id, request):
+                        return None
+                    if (released := self._unclaimed.claim(request)) is not None:
+                        self._answer(call_id, released)
+                        continue
+                del self._unsent[call_id]
+                acks, self._acks = tuple(self._acks), []
+                return m.Call(call_id, request, acks, self._clock() - pending.started)
+            return None
 
     def receive(self, call_id: int, body: m.ServerBody) -> None:
         with self._lock:
@@ -132,11 +148,7 @@ class Session:
                     self.on_first_word(m.Done())
             else:
                 self._acks.append(call_id)
-                # After a reconnect, an answer may overtake the resending of its call.
-                self._unsent.pop(call_id, None)
-                pending = self._pending.pop(call_id, None)
-                if pending is not None and pending.deliver is not None:
-                    pending.deliver(body)
+                self._answer(call_id, body)
             more = self._unsent or self._samples or self._notice != self._notice_queued
         if more:
             self.wake()
@@ -155,6 +167,28 @@ class Session:
             for each in pending.values():
                 if each.deliver is not None:
                     each.deliver(error)
+
+    def _answer(self, call_id: int, answer: m.Answer) -> None:
+        # After a reconnect, an answer may overtake the resending of its call.
+        self._unsent.pop(call_id, None)
+        if (pending := self._pending.pop(call_id, None)) is None:
+            return
+        if isinstance(pending.request, m.SideBarrier) and isinstance(answer, m.Released):
+            self._unclaimed.on_delivery(pending.request, answer)
+            if pending.deliver is None:
+                self._unclaimed.on_cancel(pending.request)
+        if pending.deliver is not None:
+            pending.deliver(answer)
+
+    def _follows_unanswered_cancel(self, call_id: int, request: m.SideBarrier) -> bool:
+        """Then it waits a round trip, since that answer may be the release that it wants."""
+        return any(
+            (earlier := self._pending.get(each.request.call_id)) is not None
+            and isinstance(earlier.request, m.SideBarrier)
+            and side_key(earlier.request) == side_key(request)
+            for id_, each in self._pending.items()
+            if id_ < call_id and isinstance(each.request, m.Cancel)
+        )
 
     def _queue(self, request: m.Request, deliver: Deliver | None, waited: float = 0.0) -> int:
         self._last_id = call_id = self._last_id + 1

@@ -27,7 +27,7 @@ def restore_job(scope: Scope, records: Collection[r.Record], expire: Callable[[]
     job.ledger.restore(of_kind(r.AnswerRecord), job.roster.clients)
     job.keys.restore(of_kind(r.KeyRecord))
     job.barriers.setup.restore(of_kind(r.SetupRecord))
-    for untold in (job.barriers.in_round.missed,):
+    for untold in (job.barriers.in_round.missed, job.barriers.side.unclaimed):
         untold.restore(of_kind(r.OutcomeRecord), of_kind(r.ToldRecord))
     job.barriers.side.restore(of_kind(r.SideArrivalRecord))
     return job

@@ -5,16 +5,19 @@ from dataclasses import replace
 
 from coordsvc.core.client import Client, OpenCall, refusal
 from coordsvc.core.gathering import Ballot, Context, Gathering
-from coordsvc.core.records import SideArrivalRecord
+from coordsvc.core.records import SideArrivalRecord, SideKey
+from coordsvc.core.untold import Untold
 from coordsvc_proto import checks, limits
-from coordsvc_proto.messages import ErrorCode, SideBarrier
+from coordsvc_proto.messages import ErrorCode, Released, SideBarrier
 from coordsvc_proto.taskset import TaskSet
 
 
 class SideBarriers:
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.open: dict[tuple[int, str], _Use] = {}
+        self.open: dict[SideKey, _Use] = {}
+        self.unclaimed = Untold(context.scope, "side release")
+        """Without these, a retry after the release would open a new use, and wait there alone."""
 
     def arrive(self, call: OpenCall, request: SideBarrier) -> None:
         client = call.client
@@ -26,8 +29,12 @@ class SideBarriers:
                 f"{client} has not stayed synced since round {request.round}, so it has no part "
                 f"in that round's side barrier {request.name!r}; give up that work",
             )
+        key = (request.round, request.name)
+        if (released := self.unclaimed.tell(key, client.id)) is not None:
+            self.context.ledger.answer([call], released)
+            return
         self.context.ledger.check_room_to_wait(client)
-        use = self.open.get((request.round, request.name))
+        use = self.open.get(key)
         if use is None:
             self._make_room()
             use = _Use(self, request)
@@ -45,10 +52,22 @@ class SideBarriers:
         use.limit(call, request.timeout)
 
     def on_drop(self, client: Client, synced_since: int) -> None:
+        self.unclaimed.give_up_on(client.id)
         for use in self.open.values():
             if synced_since <= use.round and client.id not in use.arrivals:
                 use.lacking -= 1
                 use.touch()
+
+    def keep_release(self, key: SideKey, released: Released, absent: Iterable[int]) -> None:
+        """For the members that had stopped waiting, and may still call again."""
+        clients = self.context.roster.clients
+        if owed_to := TaskSet.of(id_ for id_ in absent if clients[id_].synced_ever_since(key[0])):
+            self.unclaimed.add(key, released, owed_to)
+        while (
+            len(self.unclaimed) > limits.MAX_UNCLAIMED_RELEASES
+            or self.unclaimed.payload_bytes > limits.MAX_UNCLAIMED_BYTES
+        ):
+            self.unclaimed.forget_oldest()
 
     def restore(self, records: Iterable[SideArrivalRecord]) -> None:
         for record in records:
@@ -115,6 +134,8 @@ class _Use(Gathering):
             self.fail_overdue(list(self.overdue.values()), remedy)
         elif not self.held_by_grace:
             released = self._ballot.result(self.arrived())
+            absent = self.arrivals.keys() - self.waits.keys()
+            self._barriers.keep_release((self.round, self.name), released, absent)
             self.close()
             self.context.ledger.answer(self.waits.values(), released)
 

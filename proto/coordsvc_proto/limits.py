@@ -39,6 +39,9 @@ MAX_OPEN_WAITS = 10_000
 MAX_OPEN_CALLS = 16_384
 # In one job. Checkpoint uploads keep only a few open.
 MAX_SIDE_BARRIERS = 1024
+# Side releases in one job that are kept for a member's retry, and their payloads.
+MAX_UNCLAIMED_RELEASES = 1024
+MAX_UNCLAIMED_BYTES = 256 * _MIB
 # Set-up releases recorded in one job, and their payloads.
 MAX_SETUP_RECORDS = 4096
 MAX_SETUP_BYTES = 256 * _MIB

@@ -108,6 +108,17 @@ def test_an_abandoned_side_barrier_makes_room(story, lower):
     assert a.do(a.round.side_barrier("second")).pending
 
 
+@pytest.mark.parametrize("limit", ["MAX_UNCLAIMED_RELEASES", "MAX_UNCLAIMED_BYTES"])
+def test_the_oldest_unclaimed_side_release_is_forgotten(story, lower, limit):
+    lower(limit, 1)
+    a, b = story.running(2)
+    for name in ("first", "second"):
+        a.do(a.round.side_barrier(name, timeout=0))
+        b.do(b.round.side_barrier(name, payload=b"b"))
+    assert a.do(a.round.side_barrier("first")).pending
+    assert a.do(a.round.side_barrier("second")).result.ok
+
+
 def test_classic_barriers_go_on_past_the_records_in_constant_memory(story, lower):
     lower("MAX_SETUP_RECORDS", 3)
     a, b = story.connected(2)

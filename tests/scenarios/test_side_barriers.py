@@ -1,6 +1,11 @@
 """Barriers for background work."""
 
+from asyncio import CancelledError
+
+import pytest
+
 from coordsvc_client import BarrierTimeout, InvalidRequest, Unsynced
+from coordsvc_client._waiters import run_blocking
 from tests.scenarios.story import raised
 
 
@@ -73,3 +78,73 @@ def test_one_task_cannot_wait_twice_at_one(story):
     first = side(a, a.round)
     raised(side(a, a.round), InvalidRequest, "already waits")
     assert first.pending
+
+
+def test_a_retry_gets_the_release_that_came_meanwhile_once(story):
+    a, b, c = story.running(3)
+    raised(side(a, a.round, payload=b"a", timeout=0), BarrierTimeout)
+    b.cancel(side(b, b.round))
+    release = side(c, c.round).result
+    next_use = side(c, c.round)
+    for task in (a, b):
+        story.restart_coordinator()
+        assert side(task, task.round).result == release
+    story.restart_coordinator()
+    assert side(a, a.round).pending
+    assert side(b, b.round).result == next_use.result != release
+
+
+def cancel_before_the_release_arrives(story, a, release):
+    waiting = side(a, a.round)
+    a.stream.loses_replies = True
+    release()
+    a.cancel(waiting)
+    retry = side(a, a.round)
+    a.cut()
+    story.wait()
+    return retry
+
+
+def cancel_before_waking_to_the_release(story, a, release):
+    waiting = side(a, a.round)
+    wake = waiting.step
+    waiting.step = lambda: wake(CancelledError())
+    release()
+    return side(a, a.round)
+
+
+def cancel_the_last_arrival_in_an_outage(story, a, release):
+    a.disconnect()
+    for _ in range(2):
+        a.cancel(side(a, a.round))
+    release()
+    retry = side(a, a.round)
+    a.reconnect()
+    return retry
+
+
+@pytest.mark.parametrize(
+    "race",
+    [
+        cancel_before_the_release_arrives,
+        cancel_before_waking_to_the_release,
+        cancel_the_last_arrival_in_an_outage,
+    ],
+)
+def test_a_retry_gets_the_release_that_crossed_its_cancellation_once(story, race):
+    a, b = story.running(2)
+    retry = race(story, a, lambda: side(b, b.round, payload=b"b"))
+    assert retry.result.payloads == {1: b"b"}
+    assert side(a, a.round).pending
+
+
+def test_a_release_is_not_kept_for_a_task_that_has_dropped_out(story):
+    a, b, c = story.running(3)
+    for task in (a, b):
+        side(task, task.round, timeout=0)
+    a.drop_out()
+    side(c, c.round, payload=b"kept")
+    assert "kept" in repr(run_blocking(story.store.load()))
+    b.drop_out()
+    story.next_round(c)
+    assert "kept" not in repr(run_blocking(story.store.load()))

@@ -202,8 +202,13 @@ class Run:
 
     async def upload(self, worker, rnd):
         await worker.sleep(3 * STEP_SECONDS * self.random.random())
+        payload = self.random.randbytes(2)
         with suppress(CoordinationError):
-            await rnd.side_barrier("upload", payload=self.random.randbytes(2), timeout=self.timeout)
+            try:
+                await rnd.side_barrier("upload", payload=payload, timeout=self.timeout)
+            except BarrierTimeout:
+                await worker.sleep(STEP_SECONDS * self.random.random())
+                await rnd.side_barrier("upload", payload=payload, timeout=None)
 
     def inject(self):
         alive = [each for each in self.current.values() if each.alive]
