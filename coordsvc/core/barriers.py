@@ -127,4 +127,4 @@ class Barriers:
         )
         self._context.scope.log(error.message, warning=True)
         calls = [call for _, _, waits in places for call in waits.values()]
-        self._context.ledger.answer(calls, error, about_round=True)
+        self._context.ledger.answer(calls, error, void_if_lost=True)

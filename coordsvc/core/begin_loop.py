@@ -150,7 +150,7 @@ class BeginLoopBarrier(QuorumGathering):
             return
         error = self.timeout_error("raise timeout, or pass on_timeout='exclude'")
         self.context.scope.log(error.message, warning=True)
-        self.context.ledger.answer(self.synced_waits.values(), error, about_round=True)
+        self.context.ledger.answer(self.synced_waits.values(), error, void_if_lost=True)
 
     def _fail(self, calls: list[OpenCall]) -> None:
         self.fail_overdue(calls, "start the missing tasks, or raise quorum_timeout")
@@ -168,7 +168,7 @@ class BeginLoopBarrier(QuorumGathering):
             waiting={self.name: TaskSet.of(self.synced_waits)},
         )
         self.context.scope.log(error.message, warning=True)
-        self.context.ledger.answer(self.synced_waits.values(), error, about_round=True)
+        self.context.ledger.answer(self.synced_waits.values(), error, void_if_lost=True)
 
     def _release(self) -> None:
         roster, ledger = self.context.roster, self.context.ledger
@@ -185,11 +185,11 @@ class BeginLoopBarrier(QuorumGathering):
             roster.clients[task_id].listed_as_preempted = True
             roster.save(roster.clients[task_id])
         roster.start_round(news.step, members)
-        ledger.answer(staying, news, about_round=True)
+        ledger.answer(staying, news, void_if_lost=True)
         if joining:
             metadata = {each.id: each.metadata for each in roster.synced.values() if each.metadata}
             whole = replace(news, members=members, metadata=metadata)
-            ledger.answer(joining, whole, about_round=True)
+            ledger.answer(joining, whole, void_if_lost=True)
 
     def _next_round(self, joining: list[OpenCall]) -> RoundStarted:
         roster = self.context.roster

@@ -25,7 +25,7 @@ class InRoundBarriers:
         everyone = request.tasks is None or request.tasks.bounds == (0, roster.sizes.max_tasks)
         key = (request.name, None if everyone else request.tasks)
         if (error := self.missed.tell(key, client.id)) is not None:
-            self.context.ledger.answer([call], error, about_round=True)
+            self.context.ledger.answer([call], error, void_if_lost=True)
             return
         use = self.open.get(key) or _Use(self, key, request)
         use.ballot.cast(client.id, request)
@@ -34,7 +34,7 @@ class InRoundBarriers:
 
     def on_drop(self, client: Client) -> None:
         if client.wait is not None and isinstance(client.wait.place, _Use):
-            self.context.ledger.answer([client.wait], client.unsynced_error(), about_round=True)
+            self.context.ledger.answer([client.wait], client.unsynced_error(), void_if_lost=True)
         for use in self.open.values():
             use.on_drop(client.id)
 
@@ -95,7 +95,7 @@ class _Use(Gathering):
             if self._tasks is not None:
                 departed &= self._tasks
             released = self.ballot.result(None, departed)
-            self.context.ledger.answer(self.waits.values(), released, about_round=True)
+            self.context.ledger.answer(self.waits.values(), released, void_if_lost=True)
 
     def missing(self) -> TaskSet:
         return self.context.roster.synced_among(self._tasks) - self.arrived()
@@ -109,5 +109,5 @@ class _Use(Gathering):
             return
         error = self.timeout_error("raise timeout, or pass on_timeout='exclude'")
         self.context.scope.log(error.message, warning=True)
-        self.context.ledger.answer(self.waits.values(), error, about_round=True)
+        self.context.ledger.answer(self.waits.values(), error, void_if_lost=True)
         self._barriers.on_timeout(self._key, error)

@@ -96,7 +96,8 @@ class Job:
         self._end_grace(client)
         if client.wait is not None:
             self.ledger.withdraw(client.wait)
-        self.ledger.void_round_answers(client)
+        self.keys.withdraw_waits(client)
+        self.ledger.void_answers(client)
         self._set_presence(client, Presence.LOST)
         self.barriers.drop_out(client, "it was lost")
         if not client.recoverable:

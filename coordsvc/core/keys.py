@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from coordsvc.core.client import OpenCall, refusal
+from coordsvc.core.client import Client, OpenCall, refusal
 from coordsvc.core.ledger import Ledger
 from coordsvc.core.records import KeyRecord
 from coordsvc.core.world import Scope
@@ -92,6 +92,11 @@ class Keys:
         if not self._waits[key]:
             del self._waits[key]
 
+    def withdraw_waits(self, client: Client) -> None:
+        """Answers kept for a lost client would hold values that no limit counts."""
+        for call in [call for call in client.calls.values() if call.place is self]:
+            self._ledger.withdraw(call)
+
     def awaited_by(self, call: OpenCall) -> str | None:
         return self._awaited.get(call)
 
@@ -112,4 +117,4 @@ class Keys:
         self._values[key] = value
         self._bytes = size
         self._scope.store(("key", key), KeyRecord(key, value))
-        self._ledger.answer(self._waits.get(key, ()), KeyValues({key: value}))
+        self._ledger.answer(self._waits.get(key, ()), KeyValues({key: value}), void_if_lost=True)

@@ -59,14 +59,14 @@ class Ledger:
             self._scope.world.effects.sends.append(Send(answer, to))
 
     def answer(
-        self, calls: Iterable[OpenCall], answer: Answer, *, about_round: bool = False
+        self, calls: Iterable[OpenCall], answer: Answer, *, void_if_lost: bool = False
     ) -> None:
         """Answers calls, and keeps the answer until each client acknowledges it."""
         calls = list(calls)
         if not calls:
             return
         recipients = tuple((call.client.id, call.client.incarnation, call.id) for call in calls)
-        record = AnswerRecord(self.next_answer_id, answer, about_round, recipients)
+        record = AnswerRecord(self.next_answer_id, answer, void_if_lost, recipients)
         self.next_answer_id += 1
         self._scope.store(("answer", record.id), record)
         kept = KeptAnswer(record, len(calls))
@@ -87,11 +87,11 @@ class Ledger:
             self.withdraw(call)
         self.acknowledge(client, [each for each in client.answers if each not in call_ids])
 
-    def void_round_answers(self, client: Client) -> None:
-        """A lost client must not come back to the news of a round that it is out of."""
+    def void_answers(self, client: Client) -> None:
+        """Forgets those that a lost client must not come back to, or need not."""
         client.void_before = self.next_answer_id
         self.acknowledge(
-            client, [each for each, kept in client.answers.items() if kept.record.about_round]
+            client, [each for each, kept in client.answers.items() if kept.record.void_if_lost]
         )
 
     def restore(self, records: Iterable[AnswerRecord], clients: dict[int, Client]) -> None:
@@ -103,7 +103,7 @@ class Ledger:
                 client = clients.get(client_id)
                 if client is None or client.incarnation != incarnation:
                     continue
-                if not (record.about_round and record.id < client.void_before):
+                if not (record.void_if_lost and record.id < client.void_before):
                     self.acknowledge(client, [call_id])
                     client.answers[call_id] = kept
                     kept.unacknowledged += 1

@@ -78,7 +78,7 @@ class ClientRecord:
     setups_passed: int = 0
     """A bit for the index of each set-up record."""
     void_before: int = 0
-    """Answers about a round are void below this id, since the client was lost after them."""
+    """The client was lost after the answers below this id."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +87,8 @@ class AnswerRecord:
 
     id: int
     answer: Answer
-    about_round: bool
+    void_if_lost: bool
+    """News of a round, which a lost client is out of, or a value, which it can read again."""
     recipients: tuple[tuple[int, int, int], ...]
     """Client id, incarnation and call id."""
 

@@ -3,8 +3,9 @@
 import math
 
 from coordsvc_client import InvalidRequest, KeyExists, KeyTimeout
+from coordsvc_client._waiters import run_blocking
 from coordsvc_proto import limits
-from tests.scenarios.story import raised
+from tests.scenarios.story import GRACE, raised
 
 
 def test_keys(story):
@@ -30,6 +31,22 @@ def test_a_key_wait_times_out_or_is_cancelled_without_dropping_the_task(story):
     raised(reading, KeyTimeout, "'never'")
     assert story.status().tasks[0].waiting_at is None
     assert a.barrier("sync").result.ok
+
+
+def test_a_lost_client_holds_no_deleted_value_and_waits_on_when_it_is_back(story):
+    (a,) = story.connected(1)
+    observer = story.observer()
+    waits = {key: observer.kv.get(key) for key in ("in its grace", "after it")}
+    observer.disconnect()
+    for key in waits:
+        a.kv.set(key, b"bulky")
+        a.kv.delete(key)
+        story.wait(GRACE)
+    assert "bulky" not in repr(run_blocking(story.store.load()))
+    a.kv.set("in its grace", b"early")
+    observer.reconnect()
+    a.kv.set("after it", b"late")
+    assert [each.result for each in waits.values()] == [b"early", b"late"]
 
 
 def test_counters(story):
