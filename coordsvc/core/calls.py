@@ -1,7 +1,7 @@
 """Takes each call of a connected client to the part of the job that answers it."""
 
 from coordsvc.core.client import Client, OpenCall, Refusal
-from coordsvc.core.job import Job
+from coordsvc.core.job import CANCELLED_ITS_WAIT, Job
 from coordsvc.core.reports import Reports
 from coordsvc.core.status import job_status
 from coordsvc_proto import checks, limits
@@ -103,7 +103,7 @@ def _cancel(job: Job, call: OpenCall, request: m.Cancel) -> None:
     if (target := call.client.calls.get(request.call_id)) is not None:
         job.ledger.answer([target], _CANCELLED)
     if request.drop_out:
-        _drop_out(job, call, "it cancelled its wait at a barrier")
+        _drop_out(job, call, CANCELLED_ITS_WAIT)
     else:
         job.ledger.reply([call], m.Done())
 

@@ -25,6 +25,7 @@ _PRESENCE_AFTER = {
     LeaveReason.PREEMPTED: Presence.LEFT,
     LeaveReason.FAILED: Presence.FAILED,
 }
+CANCELLED_ITS_WAIT = "it cancelled its wait at a barrier"
 _LEFT = Error(ErrorCode.LEFT, "this client has left the job; connect again to take part")
 
 
@@ -168,7 +169,11 @@ class Job:
         if hello.attempt <= client.attempt:
             raise Refusal(moved)
         self._dismiss(client, moved)
+        wait = client.wait
         self.ledger.keep_only(client, set(hello.open_calls))
+        if client.wait is not wait:
+            # Its Cancel is yet to come. Until then, the others would take it for a straggler.
+            self.barriers.drop_out(client, CANCELLED_ITS_WAIT)
         self._end_grace(client)
         if client.presence is Presence.LOST:
             self._set_presence(client, Presence.PRESENT)

@@ -4,7 +4,7 @@ import pytest
 
 from coordsvc_client import Unsynced
 from coordsvc_proto.admin import ReportExitRequest
-from tests.scenarios.story import raised
+from tests.scenarios.story import GRACE, raised
 
 WAYS_OUT = {
     "lost": lambda story, task: task.lose(),
@@ -113,3 +113,15 @@ def test_wait_departure_of_an_earlier_round_watches_that_round_s_members(story):
     b.drop_out()
     story.next_round(b, a)
     assert watching.result == a.do(first_round.wait_departure()).result == (1,)
+
+
+def test_a_cancellation_during_the_grace_releases_the_barrier_that_it_held(story):
+    a, b = story.running(2)
+    cancelled = b.barrier("sync", timeout=GRACE / 4)
+    b.disconnect()
+    held = a.barrier("sync")
+    story.wait(GRACE / 2)
+    b.cancel(cancelled)
+    b.reconnect()
+    assert held.result.departed == (1,)
+    raised(b.barrier("sync"), Unsynced, "it cancelled its wait")
