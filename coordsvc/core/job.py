@@ -125,7 +125,10 @@ class Job:
         if presence is Presence.DONE:
             self.roster.note_done(client)
         elif presence is Presence.FAILED and not client.recoverable:
-            self.fail(f"{client} is not recoverable, and failed with {request.error}")
+            self.fail(f"{client} is not recoverable, and failed: {request.error}")
+        elif client.is_observer and not client.recoverable:
+            # A task's restart would fail the job, but an observer's looks like any new observer.
+            self.fail(f"{client} is not recoverable, and was preempted")
 
     def fail(self, reason: str) -> None:
         if not self.over:

@@ -2,14 +2,14 @@
 
 import pytest
 
-from coordsvc_client import JobFailed
+from coordsvc_client import JobFailed, Preempted
 from coordsvc_proto.admin import AbortJobRequest
 from tests.scenarios.story import GRACE, raised
 
 MISHAPS = {
     "was lost": lambda story, task: task.lose(),
     "restarted": lambda story, task: raised(story.restart(task).connecting, JobFailed),
-    "failed with OSError: disk": lambda story, task: task.leave(OSError("disk")),
+    "failed: OSError: disk": lambda story, task: task.leave(OSError("disk")),
 }
 
 
@@ -35,6 +35,16 @@ def test_a_vital_observer_may_reconnect_or_leave_but_not_die(story):
     second.kill()
     story.wait(GRACE)
     raised(a.barrier("sync"), JobFailed, "observer 2 is not recoverable")
+
+
+def test_the_job_fails_when_a_vital_observer_is_preempted(story):
+    (a,) = story.running(1)
+    for unrecoverable in (False, True):
+        assert a.barrier("sync").result.ok
+        observer = story.observer(unrecoverable=unrecoverable)
+        observer.notify_preemption()
+        raised(observer.leave(), Preempted)
+    raised(a.barrier("sync"), JobFailed, "observer 2 is not recoverable, and was preempted")
 
 
 def test_abort_reaches_everyone_even_those_away(story):
