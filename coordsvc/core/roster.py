@@ -79,7 +79,9 @@ class Roster:
             self.cold_since = self._scope.world.now
 
     def note_done(self, client: Client) -> None:
-        if client.id in self.round.members and not self.round.member_done:
+        # An incarnation that was never admitted knows nothing of how its task's round went.
+        was_member = client.admitting_call > 0 and client.id in self.round.members
+        if was_member and not self.round.member_done:
             self._set_round(replace(self.round, member_done=True))
 
     def restore(self, last_round: RoundRecord) -> None:

@@ -29,6 +29,16 @@ def test_being_done_counts_only_for_the_last_round(story):
     assert story.status().state == "cold"
 
 
+def test_being_done_counts_only_for_the_incarnation_that_was_in_the_round(story):
+    a, b = story.running(2)
+    story.restart(b).leave(SystemExit(0))
+    a.lose()
+    assert story.status().state == "cold"
+    a.reconnect()
+    a.leave()
+    assert story.status().state == "finished"
+
+
 def test_a_task_is_done_and_is_killed_before_it_exits(story):
     a, b = story.running(2)
     a.leave()
