@@ -138,7 +138,13 @@ class Coordinator:
         if (found := self._client_at(link)) is not None:
             self._world.links.discard(link)
             job, client = found
-            job.disconnect(client, self._world.timing.reconnect_grace)
+            grace = self._world.timing.reconnect_grace
+            # gRPC does not say whether a stream was closed by the peer or by an unanswered ping.
+            cause = (
+                "it disconnected or was silent for --heartbeat-timeout, "
+                f"and did not reconnect within {grace:g} s"
+            )
+            job.disconnect(client, grace, cause)
 
     def _on_command(self, command: admin.Command) -> admin.Reply | Refused:
         if isinstance(command, admin.ListJobsRequest):

@@ -85,10 +85,9 @@ class Job:
         world.links.add(link, self.scope.job, client.id)
         world.effects.sends.append(Send(Welcome(self.record.uid, client.incarnation), [(link, 0)]))
 
-    def disconnect(self, client: Client, grace: float) -> None:
+    def disconnect(self, client: Client, grace: float, cause: str) -> None:
         client.link = None
         self.roster.in_grace.add(client.id)
-        cause = f"it did not reconnect within {grace:g} s"
         client.grace = self.scope.after(grace, lambda: self.lose(client, cause))
 
     def lose(self, client: Client, cause: str) -> None:

@@ -17,11 +17,13 @@ def restore_job(scope: Scope, records: Collection[r.Record], expire: Callable[[]
 
     (header,) = of_kind(r.JobRecord)
     job = Job(scope, header, expire)
+    grace = scope.world.timing.recovery_grace
+    cause = f"it did not reconnect within {grace:g} s of the coordinator's restart"
     for record in of_kind(r.ClientRecord):
         client = Client.restored(record)
         job.adopt(client)
         if client.presence is r.Presence.PRESENT:
-            job.disconnect(client, scope.world.timing.recovery_grace)
+            job.disconnect(client, grace, cause)
     (last_round,) = of_kind(r.RoundRecord) or [r.RoundRecord()]
     job.roster.restore(last_round)
     job.ledger.restore(of_kind(r.AnswerRecord), job.roster.clients)

@@ -114,7 +114,8 @@ def job(serve, python, tmp_path):
 @pytest.mark.parametrize("point", BEFORE_THE_LOOP)
 def test_the_start_waits_for_the_victim(job, point, fault):
     job.strike(point, fault)
-    job.coordinator.await_task(VICTIM, state="lost")
+    lost = job.coordinator.await_task(VICTIM, state="lost")
+    assert "disconnected or was silent for --heartbeat-timeout" in lost.last_error
     assert job.coordinator.status().round == 0
     job.tell("back")
     job.revive(fault)
