@@ -1,5 +1,6 @@
 """Entering and leaving `connect`'s block."""
 
+import asyncio
 import traceback
 from collections.abc import Callable
 from typing import Protocol
@@ -42,6 +43,7 @@ async def leave(
     caller = incarnation.caller
     if caller.forked:
         return  # The parent's part in the job is not this process's to end.
+    error = _gist(error)
     reason = _reason(incarnation, error)
     try:
         drained = caller.new_waiter()
@@ -68,9 +70,25 @@ async def leave(
         )
 
 
-def _reason(incarnation: Incarnation, error: BaseException | None) -> m.LeaveReason:
+def _gist(error: BaseException | None) -> BaseException | None:
+    """The one exception that a group stands for, if there is such."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    parts = [_gist(each) for each in error.exceptions]
+    if len(failures := [each for each in parts if not _is_normal(each)]) > 1:
+        return error
+    finished = [each for each in parts if isinstance(each, JobFinished)]
+    preempted = [each for each in parts if isinstance(each, Preempted)]
+    return (failures or finished or preempted or parts)[0]
+
+
+def _is_normal(error: BaseException | None) -> bool:
     clean_exit = isinstance(error, SystemExit) and error.code in (0, None)
-    if not (error is None or clean_exit or isinstance(error, Preempted | JobFinished)):
+    return error is None or clean_exit or isinstance(error, Preempted | JobFinished)
+
+
+def _reason(incarnation: Incarnation, error: BaseException | None) -> m.LeaveReason:
+    if not _is_normal(error):
         return m.LeaveReason.FAILED
     barriers = incarnation.barriers
     if barriers.loop_ran_to_end or isinstance(error, JobFinished):
@@ -82,8 +100,10 @@ def _reason(incarnation: Incarnation, error: BaseException | None) -> m.LeaveRea
 
 
 def _describe(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted by Ctrl-C"
+    if isinstance(error, asyncio.CancelledError):  # Which asyncio.run makes of Ctrl-C, too.
+        return "interrupted by Ctrl-C or a cancellation"
     return checks.clip_error("".join(traceback.format_exception_only(error)).strip())
 
 

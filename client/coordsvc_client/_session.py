@@ -55,6 +55,12 @@ class Session:
     def connected(self) -> bool:
         return self._welcomed_now
 
+    @property
+    def leaving_as_done(self) -> bool:
+        with self._lock:
+            done = m.Leave(m.LeaveReason.DONE)
+            return any(each.request == done for each in self._pending.values())
+
     def submit(self, request: m.Request, deliver: Deliver | None, waited: float = 0.0) -> int:
         with self._lock:
             # Whatever the caller did before this call must reach the coordinator before it.

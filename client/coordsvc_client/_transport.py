@@ -96,7 +96,7 @@ class GrpcTransport:
         began = time.monotonic()
         outage = Outage(began, self._connect_timeout, self._random.random)
         where = ",".join(map(str, self._addresses))
-        warned = False
+        warned = warned_of_leaving = False
         while not self._try_each_address(outage) and self._wanted:
             now = time.monotonic()
             if (delay := outage.delay_after_failure(now)) is None:
@@ -107,11 +107,27 @@ class GrpcTransport:
                 )
                 self._session.end(Error(ErrorCode.UNAVAILABLE, message))
                 return
-            if not warned and now - began >= _QUIET_OUTAGE:
-                warned = True
-                _log.warning("waiting for a coordinator at %s (%s)", where, self._last_failure)
+            if now - began >= _QUIET_OUTAGE and not warned_of_leaving:
+                if self._session.leaving_as_done:
+                    warned_of_leaving = True
+                    self._warn_of_leaving(where, now - began)
+                elif not warned:
+                    warned = True
+                    _log.warning("waiting for a coordinator at %s (%s)", where, self._last_failure)
             if self._closing.wait(delay):
                 return
+
+    def _warn_of_leaving(self, where: str, waited: float) -> None:
+        task_id, timeout = self._session.hello.task_id, self._connect_timeout
+        _log.warning(
+            "%s is waiting to be recorded as done by a coordinator at %s (%s), %s",
+            "this observer" if task_id is None else f"task {task_id}",
+            where,
+            self._last_failure,
+            "for as long as that takes, since connect_timeout is None"
+            if timeout is None
+            else f"for at most {timeout - waited:.0f} s more, as connect_timeout allows",
+        )
 
     def _try_each_address(self, outage: Outage) -> bool:
         for index, named in enumerate(self._addresses):

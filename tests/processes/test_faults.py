@@ -180,3 +180,21 @@ def test_random_kills_of_one_or_all(job):
     assert len(job.history.killed) == 18
     job.tell("back")
     job.check(workers)
+
+
+def test_a_task_says_why_it_waits_to_leave_when_the_coordinator_is_dead(coordinator, script):
+    worker = script(
+        """
+        import coordsvc_client
+        coordsvc_client._transport._QUIET_OUTAGE = 0
+        with coordsvc_client.connect_sync(connect_timeout=600):
+            print("connected")
+            input()
+        """,
+        **coordinator.variables(),
+    )
+    worker.expect("connected")
+    coordinator.process.signal(signal.SIGKILL)
+    worker.expect("waiting for a coordinator")
+    worker.go_on()
+    worker.expect(r"task 0 is waiting to be recorded as done .* for at most \d+ s more")

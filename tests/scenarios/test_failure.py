@@ -1,8 +1,10 @@
 """Failed tasks and failed jobs."""
 
+from asyncio import CancelledError
+
 import pytest
 
-from coordsvc_client import JobFailed, Preempted
+from coordsvc_client import JobFailed, JobFinished, Preempted
 from coordsvc_proto.admin import AbortJobRequest
 from tests.scenarios.story import GRACE, raised
 
@@ -70,6 +72,10 @@ def test_a_client_that_never_heard_of_the_failure_hears_when_it_leaves(story):
         (ValueError("bad batch"), "ValueError: bad batch"),
         (SystemExit(3), "SystemExit: 3"),
         (ExceptionGroup("tasks", [KeyError("k")]), "KeyError: 'k'"),
+        (ExceptionGroup("tasks", [Preempted(), KeyError("k")]), "KeyError: 'k'"),
+        (ExceptionGroup("two", [OSError(), OSError()]), "ExceptionGroup: two (2 sub-exceptions)"),
+        (KeyboardInterrupt(), "interrupted by Ctrl-C"),
+        (CancelledError(), "interrupted by Ctrl-C or a cancellation"),
         (OSError("\udcff"), "OSError: \\udcff"),
     ],
 )
@@ -79,3 +85,19 @@ def test_the_status_shows_a_task_s_error_even_after_its_restart(story, error, sh
     assert story.status().tasks[1].state == "failed"
     story.restart(b)
     assert story.status().tasks[1].last_error == shown
+
+
+@pytest.mark.parametrize(
+    ("errors", "state"),
+    [
+        ([Preempted()], "left"),
+        ([SystemExit(0), ExceptionGroup("inner", [Preempted(), Preempted()])], "left"),
+        ([Preempted(), JobFinished()], "done"),
+        ([SystemExit(0)], "done"),
+    ],
+)
+def test_a_group_of_normal_ways_to_leave_is_no_failure(story, errors, state):
+    _, b = story.running(2)
+    assert b.leave(BaseExceptionGroup("tasks", errors)).result is None
+    task = story.status().tasks[1]
+    assert (task.state, task.last_error) == (state, None)
