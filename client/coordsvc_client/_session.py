@@ -114,7 +114,8 @@ class Session:
                 self.hello,
                 attempt=self._attempt,
                 job_uid=self.welcome.job_uid if self.welcome else "",
-                open_calls=tuple(self._pending),
+                # Calls are sent in order, so those past the limit have never been.
+                open_calls=tuple(self._pending)[: limits.MAX_OPEN_CALLS],
             )
 
     def stream_closed(self) -> None:
@@ -137,7 +138,8 @@ class Session:
                         self._answer(call_id, released)
                         continue
                 del self._unsent[call_id]
-                acks, self._acks = tuple(self._acks), []
+                acks = tuple(self._acks[: limits.MAX_OPEN_CALLS])
+                del self._acks[: len(acks)]
                 return m.Call(call_id, request, acks, self._clock() - pending.started)
             return None
 

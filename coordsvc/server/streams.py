@@ -1,6 +1,7 @@
 """The Session method: turns frames into events, and the core's sends into frames."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import AsyncIterator
 from typing import Any
@@ -16,7 +17,7 @@ from coordsvc_proto.messages import ClientFrame, Detach, ServerFrame
 Context = grpc.aio.ServicerContext[Any, Any]
 
 _BATCH_BYTES = 1 << 20
-_FRAMES_PER_TURN = 256
+_TURN_SECONDS = 0.005
 # Their answers can be large, so each must be counted before the stream's next frame is read.
 _READS = frozenset({"get_key", "list_keys", "get_status"})
 
@@ -67,7 +68,8 @@ class _Stream:
         self._sent = asyncio.Event()
 
     async def read(self, batch: bytes) -> None:
-        for index, frame in enumerate(wire.client_frames(batch), 1):
+        turn_began = time.monotonic()
+        for frame in wire.client_frames(batch):
             # A client that does not read is not read either, so its answers cannot pile up.
             await self._drain_to(limits.MAX_UNSENT_BYTES)
             if self._broken:
@@ -75,8 +77,9 @@ class _Stream:
             self._engine.submit(self._event(frame))
             if frame.call.WhichOneof("request") in _READS:
                 await self._engine.flush()
-            if index % _FRAMES_PER_TURN == 0:
+            if time.monotonic() - turn_began > _TURN_SECONDS:
                 await asyncio.sleep(0)  # One long batch must not hold up the other streams.
+                turn_began = time.monotonic()
 
     async def finish(self) -> None:
         """The client has said its last, but may still be listening."""
@@ -123,5 +126,7 @@ class _Stream:
         try:
             body = wire.decode(ClientFrame, raw).body
         except Invalid as invalid:
-            return Malformed(link, str(invalid), raw.call.id, tuple(raw.call.acks))
+            return Malformed(
+                link, str(invalid), raw.call.id, tuple(raw.call.acks[: limits.MAX_OPEN_CALLS])
+            )
         return Disconnected(link) if isinstance(body, Detach) else Received(link, body)

@@ -29,7 +29,7 @@ MAX_KEY_SPACE_BYTES = 256 * _MIB
 
 # Distinct names from one client.
 MAX_METRICS = 256
-# Reports kept for one client, and values kept in the histories of one job.
+# Reports kept for one client or sent at once, and values kept in the histories of one job.
 MAX_HISTORY_REPORTS = 100
 MAX_JOB_HISTORY_VALUES = 200_000
 

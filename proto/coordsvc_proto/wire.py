@@ -9,10 +9,20 @@ from typing import Any, TypeVar, cast, get_args, get_origin
 
 from google.protobuf.message import DecodeError
 
-from coordsvc_proto import coordinator_pb2
+from coordsvc_proto import checks, coordinator_pb2
 from coordsvc_proto.checks import Invalid
 
 SERVICE = coordinator_pb2.DESCRIPTOR.services_by_name["Coordinator"].full_name
+
+# Every repeated field that a client can send. Converting an item costs microseconds, and millions
+# fit in a message, so the length is checked first.
+_LENGTH_LIMITS = {
+    ("Call", "acks"): "MAX_OPEN_CALLS",
+    ("Hello", "open_calls"): "MAX_OPEN_CALLS",
+    ("Report", "samples"): "MAX_HISTORY_REPORTS",
+    ("Sample", "metrics"): "MAX_METRICS",
+    ("TaskSet", "bounds"): "MAX_TASKS",
+}
 
 _T = TypeVar("_T")
 _Convert = Callable[[Any], Any]
@@ -172,10 +182,15 @@ def _reader(kind: type, name: str, hint: Any) -> _Convert:
 
     optional = isinstance(hint, UnionType)
     convert = _each(_without_none(hint), _decoder)
+    limit = _LENGTH_LIMITS.get((kind.__name__, name))
+    what = f"the number of {name} in the {kind.__name__}"
 
     def read(message: Any) -> Any:
         if optional and not message.HasField(name):
             return None
-        return convert(getattr(message, name)) if convert else getattr(message, name)
+        value = getattr(message, name)
+        if limit is not None:
+            checks.within(limit, len(value), what, "send fewer")
+        return convert(value) if convert else value
 
     return read

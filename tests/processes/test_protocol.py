@@ -96,6 +96,8 @@ def test_one_stream_carries_many_tasks_and_membership_travels_only_as_changes(se
         ({"begin_loop": {}, "waited": float("inf")}, "finite seconds"),
         ({"setup_barrier": {"name": "x"}}, "past its first begin_loop"),
         ({"set_key": {"key": "k" * 5000}}, "MAX_NAME_BYTES"),
+        ({"report": {"samples": [{}] * 101}}, "MAX_HISTORY_REPORTS"),
+        ({"get_status": {}, "acks": range(20_000)}, "MAX_OPEN_CALLS"),
         ({"leave": {}}, "has no reason"),
         ({"leave": {"reason": "LEAVE_REASON_FAILED", "error": "e" * 9000}}, "MAX_ERROR_BYTES"),
     ],

@@ -99,6 +99,16 @@ def test_a_burst_of_calls_is_paced_and_not_refused(story, lower):
     assert [call.result for call in calls] == list(range(1, 51))
 
 
+def test_a_burst_of_calls_survives_a_reconnect(story, lower):
+    lower("MAX_OPEN_CALLS", 4)
+    (a,) = story.connected(1)
+    a.stream.loses_replies = True
+    calls = [a.kv.increment("count") for _ in range(50)]
+    a.cut()
+    story.wait()
+    assert [call.result for call in calls] == list(range(1, 51))
+
+
 def test_an_abandoned_side_barrier_makes_room(story, lower):
     lower("MAX_SIDE_BARRIERS", 1)
     a, _ = story.running(2)

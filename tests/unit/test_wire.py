@@ -58,6 +58,42 @@ def test_joined_entries_are_a_batch(size):
     ] * 2
 
 
+def repeated_fields(descriptor):
+    blank = getattr(coordinator_pb2, descriptor.name)()
+    for field in descriptor.fields:
+        value = getattr(blank, field.name)
+        if hasattr(value, "__len__") and not isinstance(value, str | bytes):
+            yield descriptor.name, field.name
+        if field.message_type and not field.message_type.GetOptions().map_entry:
+            yield from repeated_fields(field.message_type)
+
+
+REQUESTS = [
+    SCHEMA.message_types_by_name[each.__name__] for each in [messages.ClientFrame, *admin.METHODS]
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "field"), sorted({found for each in REQUESTS for found in repeated_fields(each)})
+)
+def test_every_repeated_field_of_a_request_is_refused_by_its_length_alone(name, field):
+    class Endless:
+        def __len__(self):
+            return 10**7
+
+        def __iter__(self):
+            raise AssertionError("it was read")
+
+    real = getattr(coordinator_pb2, name)(**({"get_status": {}} if name == "Call" else {}))
+
+    class Message:
+        def __getattr__(self, attribute):
+            return Endless() if attribute == field else getattr(real, attribute)
+
+    with pytest.raises(Invalid, match=f"number of {field} .* over the limit MAX_"):
+        wire.decode(PLAIN[name], Message())
+
+
 def test_an_error_code_from_a_newer_release_keeps_its_message():
     data = coordinator_pb2.Error(code=99, message="news").SerializeToString()
     assert wire.parse(messages.Error, data) == messages.Error(messages.ErrorCode.UNKNOWN, "news")
