@@ -2,21 +2,22 @@
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 
 from coordsvc.core import Disconnected, Event, Link, Malformed, Received, Send, StreamClosed
+from coordsvc.server.budget import Budget
 from coordsvc.server.engine import Engine
+from coordsvc.server.outbox import Body, Outbox
 from coordsvc_proto import coordinator_pb2, limits, wire
 from coordsvc_proto.checks import Invalid
-from coordsvc_proto.messages import ClientFrame, Detach, ServerFrame
+from coordsvc_proto.messages import ClientFrame, Detach
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-_BATCH_BYTES = 1 << 20
+_WRITE_PATIENCE = 1.0
 _TURN_SECONDS = 0.005
 # Their answers can be large, so each must be counted before the stream's next frame is read.
 _READS = frozenset({"get_key", "list_keys", "get_status"})
@@ -26,6 +27,7 @@ class Streams:
     def __init__(self) -> None:
         self._open: dict[int, _Stream] = {}
         self._opened = 0
+        self._budget = Budget(limits.MAX_WRITING_BYTES, _WRITE_PATIENCE)
 
     def deliver(self, send: Send) -> None:
         recipients: dict[int, tuple[list[int], list[int]]] = {}
@@ -33,16 +35,17 @@ class Streams:
             slots, call_ids = recipients.setdefault(stream_id, ([], []))
             slots.append(slot)
             call_ids.append(call_id)
-        body = wire.serialize(ServerFrame((), (), send.body))
+        body = Body(send.body)
         for stream_id, (slots, call_ids) in recipients.items():
             if (stream := self._open.get(stream_id)) is not None:
                 header = coordinator_pb2.ServerFrame(slots=slots, call_ids=call_ids)
-                stream.queue(header.SerializeToString(), body)
+                stream.outbox.queue(header.SerializeToString(), body)
 
     async def serve(self, engine: Engine, batches: AsyncIterator[bytes], context: Context) -> None:
         self._opened += 1
-        stream = self._open[self._opened] = _Stream(self._opened, engine, context)
-        writer = asyncio.create_task(stream.write_for_ever())
+        outbox = Outbox(context.write, self._budget)
+        stream = self._open[self._opened] = _Stream(self._opened, engine, outbox)
+        writer = asyncio.create_task(outbox.write_for_ever())
         try:
             async for batch in batches:
                 await stream.read(batch)
@@ -57,22 +60,17 @@ class Streams:
 
 
 class _Stream:
-    def __init__(self, stream_id: int, engine: Engine, context: Context) -> None:
+    def __init__(self, stream_id: int, engine: Engine, outbox: Outbox) -> None:
         self.id = stream_id
+        self.outbox = outbox
         self._engine = engine
-        self._context = context
-        self._frames: deque[tuple[bytes, bytes]] = deque()
-        self._unsent_bytes = 0
-        self._broken = False
-        self._has_frames = asyncio.Event()
-        self._sent = asyncio.Event()
 
     async def read(self, batch: bytes) -> None:
         turn_began = time.monotonic()
         for frame in wire.client_frames(batch):
             # A client that does not read is not read either, so its answers cannot pile up.
-            await self._drain_to(limits.MAX_UNSENT_BYTES)
-            if self._broken:
+            await self.outbox.drain_to(limits.MAX_UNSENT_BYTES)
+            if self.outbox.broken:
                 return
             self._engine.submit(self._event(frame))
             if frame.call.WhichOneof("request") in _READS:
@@ -85,41 +83,10 @@ class _Stream:
         """The client has said its last, but may still be listening."""
         self.disconnect()
         await self._engine.flush()
-        await self._drain_to(0)
+        await self.outbox.drain_to(0)
 
     def disconnect(self) -> None:
         self._engine.submit(StreamClosed(self.id))
-
-    def queue(self, header: bytes, body: bytes) -> None:
-        if not self._broken:
-            self._frames.append((header, body))
-            self._unsent_bytes += len(header) + len(body)
-            self._has_frames.set()
-
-    async def write_for_ever(self) -> None:
-        try:
-            while True:
-                await self._has_frames.wait()
-                entries, size = [], 0
-                while self._frames and size < _BATCH_BYTES:
-                    header, body = self._frames.popleft()
-                    entries.append(wire.batch_entry(header, body))
-                    size += len(header) + len(body)
-                if not self._frames:
-                    self._has_frames.clear()
-                await self._context.write(b"".join(entries))
-                self._unsent_bytes -= size
-                self._sent.set()
-        except (grpc.aio.BaseError, asyncio.InvalidStateError):
-            # The stream has ended. Its reader may be waiting for room, and not see that.
-            self._broken = True
-            self._frames.clear()
-            self._sent.set()
-
-    async def _drain_to(self, size: int) -> None:
-        while self._unsent_bytes > size and not self._broken:
-            self._sent.clear()
-            await self._sent.wait()
 
     def _event(self, raw: coordinator_pb2.ClientFrame) -> Event:
         link = Link(self.id, raw.slot)

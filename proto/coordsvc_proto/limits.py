@@ -56,3 +56,5 @@ MAX_ERROR_BYTES = 8 * _KIB
 MAX_MESSAGE_BYTES = 32 * _MIB
 # A stream with this much unsent is not read until it catches up.
 MAX_UNSENT_BYTES = 1 * _MIB
+# Large answers being written at once, to all streams: enough to keep a fast network busy.
+MAX_WRITING_BYTES = 64 * _MIB

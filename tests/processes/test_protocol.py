@@ -4,6 +4,7 @@ import os
 import queue
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import pytest
@@ -189,6 +190,26 @@ def test_a_client_that_stops_reading_is_not_read_and_delays_nobody(serve, open_s
         assert int(other.kv.try_get("n") or 0) < 20
         deaf.call.cancel()
         coordinator.await_task(0, state="lost")
+
+
+@pytest.mark.skipif(not Path("/proc/self").exists(), reason="reads the peak memory from /proc")
+def test_a_release_takes_less_memory_than_a_copy_for_each_member(serve, open_stream):
+    coordinator, tasks, gathered = serve("--heartbeat-timeout", NEVER), 64, 8 << 20
+
+    def peak():
+        status = Path(f"/proc/{coordinator.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) << 10
+
+    streams = [open_stream(coordinator) for _ in range(tasks)]
+    for task_id, stream in enumerate(streams):
+        stream.join([task_id], tasks)
+    before, arrival = peak(), {"name": "x", "payload": bytes(gathered // tasks)}
+    for task_id, stream in enumerate(streams):
+        stream.send(call(task_id, 1, setup_barrier=arrival))
+    with ThreadPoolExecutor(tasks) as pool:
+        counts = pool.map(lambda each: len(each.receive().released.payloads), streams)
+        assert set(counts) == {tasks}
+    assert peak() - before < tasks * gathered
 
 
 def test_the_client_skips_news_from_a_later_revision():

@@ -1,0 +1,55 @@
+"""Bounds the memory that large frames take while they are being written, over all streams."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+
+class Budget:
+    """Lends bytes in the order of asking.
+
+    No loan takes more than half, so one client that stops reading holds up nobody. A loan lapses
+    after `patience` seconds, or longer for a frame above that half, so many do not for long.
+    """
+
+    def __init__(self, size: int, patience: float) -> None:
+        self._free = size
+        self._largest_loan = size // 2
+        self._patience = patience
+        self._queue: deque[tuple[int, asyncio.Future[None]]] = deque()
+
+    @asynccontextmanager
+    async def hold(self, size: int) -> AsyncIterator[None]:
+        loop = asyncio.get_running_loop()
+        loan = min(size, self._largest_loan)
+        granted: asyncio.Future[None] = loop.create_future()
+        lapse = None
+
+        def repay() -> None:
+            nonlocal loan
+            if granted.done() and not granted.cancelled():
+                self._free += loan
+                loan = 0
+            self._grant()
+
+        self._queue.append((loan, granted))
+        self._grant()
+        try:
+            await granted
+            lapse = loop.call_later(self._patience * size / loan, repay)
+            yield
+        finally:
+            if lapse is not None:
+                lapse.cancel()
+            repay()
+
+    def _grant(self) -> None:
+        while self._queue:
+            loan, granted = self._queue[0]
+            if not granted.cancelled():
+                if loan > self._free:
+                    return
+                self._free -= loan
+                granted.set_result(None)
+            self._queue.popleft()
