@@ -29,6 +29,8 @@ _PROCESS_SETTINGS = {
     "GRPC_ENABLE_FORK_SUPPORT": "0",
     # While Python holds the GIL, older releases answer pings only this often (default: 5 s).
     "GRPC_CLIENT_CHANNEL_BACKUP_POLL_INTERVAL_MS": "100",
+    # It would print a line whenever a connection is closed, which is routine here.
+    "GRPC_VERBOSITY": "ERROR",
 }
 _NUMERIC = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV
 _starting = threading.Lock()
@@ -41,6 +43,8 @@ def start_grpc() -> None:
         if _keeps_grpc_started:
             return
         ours = {name: value for name, value in _PROCESS_SETTINGS.items() if name not in os.environ}
+        if os.environ.get("GRPC_TRACE"):  # Traces are logged at the level that we would hide.
+            ours.pop("GRPC_VERBOSITY", None)
         os.environ.update(ours)
         try:
             # A channel connects only when it is used, and this one never is.

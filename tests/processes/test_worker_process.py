@@ -81,6 +81,27 @@ def test_a_plain_exit_is_silent(coordinator, script, source):
     assert (worker.wait(), worker.err) == (0, "")
 
 
+@pytest.mark.parametrize("asked", [{}, {"GRPC_VERBOSITY": "DEBUG"}, {"GRPC_TRACE": "api"}], ids=str)
+def test_grpc_logs_only_if_the_user_asks(serve, script, monkeypatch, asked):
+    for name in ("GRPC_VERBOSITY", "GRPC_TRACE"):
+        monkeypatch.delenv(name, raising=False)
+    coordinator = serve("--heartbeat-timeout", 1)
+    source = """
+        import os, coordsvc_client
+        with coordsvc_client.connect_sync() as client:
+            print(os.environ.get("GRPC_VERBOSITY"))
+            input()
+    """
+    worker = script(source, **coordinator.variables(), **asked)
+    eventually(lambda: worker.out)
+    worker.signal(signal.SIGSTOP)
+    coordinator.await_task(0, state="lost")
+    worker.signal(signal.SIGCONT)
+    worker.go_on()
+    assert worker.succeeds() == f"{asked.get('GRPC_VERBOSITY')}\n"
+    assert (".cc:" in worker.err) == bool(asked)
+
+
 def test_the_preemption_signal_chains_and_is_given_back(coordinator, script):
     source = """
         import signal, coordsvc_client
