@@ -1,14 +1,18 @@
 """Turns a signal into a preemption notice for every client that asked for it."""
 
+import asyncio
 import os
 import signal
 import threading
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
 from coordsvc_client._arguments import brief
 from coordsvc_proto.checks import Invalid
+
+_forking = threading.local()  # A signal mask belongs to a thread, and several may fork at once.
 
 
 class _Handler:
@@ -19,9 +23,15 @@ class _Handler:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         for notify in list(self.listeners):
             notify()
-        # Python's own SIGINT handler stands for the default action, which this replaces.
-        if callable(self.previous) and self.previous is not signal.default_int_handler:
+        if callable(self.previous) and not _is_default(self.previous):
             self.previous(number, frame)
+
+
+def _is_default(handler: object) -> bool:
+    """Python's and asyncio.run's SIGINT handlers stand for the default action, which we replace."""
+    function = handler.func if isinstance(handler, partial) else handler
+    owner = getattr(function, "__self__", None)
+    return handler is signal.default_int_handler or isinstance(owner, asyncio.Runner)
 
 
 def parse_signal(value: Any) -> signal.Signals:
@@ -68,11 +78,30 @@ def _uninstall(number: signal.Signals, handler: _Handler) -> None:
         signal.signal(number, previous)
 
 
+def _installed() -> dict[signal.Signals, _Handler]:
+    handlers = {number: signal.getsignal(number) for number in signal.Signals}
+    return {number: each for number, each in handlers.items() if isinstance(each, _Handler)}
+
+
+def _hold_signals() -> None:
+    """Python discards a signal that a child catches before its fork hooks run, so none may."""
+    _forking.held = _installed().keys() - signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    signal.pthread_sigmask(signal.SIG_BLOCK, _forking.held)
+
+
+def _release_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, vars(_forking).pop("held", ()))
+
+
 def _after_fork_in_child() -> None:
     """A data loader must still die of SIGTERM, and it is not the task that is being preempted."""
-    for number in signal.Signals:
-        if isinstance(handler := signal.getsignal(number), _Handler):
+    try:
+        for number, handler in _installed().items():
             _uninstall(number, handler)
+    finally:
+        _release_signals()
 
 
-os.register_at_fork(after_in_child=_after_fork_in_child)
+os.register_at_fork(
+    before=_hold_signals, after_in_parent=_release_signals, after_in_child=_after_fork_in_child
+)

@@ -146,6 +146,37 @@ def test_the_signal_reaches_every_client_and_asyncio_s_own_handler(coordinator, 
     assert script(source, **coordinator.variables()).succeeds() == "[False, True, True]\n"
 
 
+def test_sigint_as_the_notice_does_not_cancel_asyncio_run(coordinator, script):
+    source = """
+        import asyncio, signal, coordsvc_client
+        async def main():
+            async with coordsvc_client.connect(preemption_signal="SIGINT") as client:
+                signal.raise_signal(signal.SIGINT)
+                await client.begin_loop()
+        try:
+            asyncio.run(main())
+        except coordsvc_client.Preempted:
+            print("preempted", signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    """
+    assert script(source, **coordinator.variables()).succeeds() == "preempted True\n"
+
+
+def test_a_child_dies_of_a_signal_that_comes_before_its_fork_hooks(coordinator, script):
+    source = """
+        import os, signal
+        # Registered first, so it runs in the child before the client's hook.
+        os.register_at_fork(after_in_child=lambda: signal.raise_signal(signal.SIGTERM))
+        import coordsvc_client
+        with coordsvc_client.connect_sync(preemption_signal="SIGTERM") as client:
+            for blocked in (set(), {signal.SIGTERM}):
+                signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+                child = os.fork() or os._exit(0)
+                print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+                assert signal.pthread_sigmask(signal.SIG_BLOCK, ()) == blocked
+    """
+    assert script(source, **coordinator.variables()).succeeds().split() == ["-15", "0"]
+
+
 def test_forked_loaders_leave_the_parent_working_and_cannot_use_its_client(serve, script):
     source = """
         import multiprocessing, os, sys, time, coordsvc_client
