@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import TracebackType
-from typing import ParamSpec
+from typing import TYPE_CHECKING, NoReturn, ParamSpec
 
 from coordsvc_client import _arguments as arguments
 from coordsvc_client import _lifetime, _signals
@@ -73,6 +73,13 @@ class _Block:
             self._stop_listening()
 
 
+def _misuse(hint: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object) -> NoReturn:
+        raise TypeError(hint)
+
+    return refuse
+
+
 class Connection:
     """What `connect` returns. Use it with `async with`."""
 
@@ -88,6 +95,12 @@ class Connection:
     ) -> None:
         await self._block.leave(error)
 
+    if not TYPE_CHECKING:  # Type checkers must go on refusing these.
+        __enter__ = __exit__ = __await__ = _misuse(
+            "connect() works only as `async with connect() as client:`; "
+            "in blocking code, write `with connect_sync() as client:`"
+        )
+
 
 class SyncConnection:
     """What `connect_sync` returns. Use it with `with`."""
@@ -102,6 +115,12 @@ class SyncConnection:
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         run_blocking(self._block.leave(error))
+
+    if not TYPE_CHECKING:
+        __aenter__ = __aexit__ = __await__ = _misuse(
+            "connect_sync() works only as `with connect_sync() as client:`; "
+            "in async code, write `async with connect() as client:`"
+        )
 
 
 def connect(

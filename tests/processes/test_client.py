@@ -188,6 +188,18 @@ def test_a_bad_argument_says_what_is_wrong_and_changes_nothing(shared, request, 
         assert client.barrier("sync", timeout=math.inf).ok
 
 
+async def test_the_wrong_kind_of_with_gets_a_hint():
+    address = free_address()
+    with pytest.raises(TypeError, match="with connect_sync"), connect(address, **ALONE):
+        pass
+    with pytest.raises(TypeError, match="async with connect"):
+        async with connect_sync(address, **ALONE):
+            pass
+    for either in (connect, connect_sync):
+        with pytest.raises(TypeError, match="works only as"):
+            await either(address, **ALONE)
+
+
 def test_a_client_is_of_no_use_after_its_block(shared):
     with connect_sync(shared.address, **ALONE) as client:
         pass
