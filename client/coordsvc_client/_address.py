@@ -50,7 +50,7 @@ def parse_address(text: str, source: str, *, any_port: bool = False) -> Address:
         return Address(rest, DEFAULT_PORT)
     parts = _HOST_PORT.fullmatch(rest)
     if parts is None:
-        raise wrong("has too many colons")
+        raise wrong(_why_unsplittable(rest))
     if parts["ipv6"] is not None:
         host = parts["ipv6"]
         if not _is_ipv6(host):
@@ -68,6 +68,14 @@ def parse_address(text: str, source: str, *, any_port: bool = False) -> Address:
     if not (re.fullmatch(r"[0-9]{1,5}", port) and lowest <= int(port) <= 65535):
         raise wrong(f"has no port from {lowest} to 65535")
     return Address(host, int(port))
+
+
+def _why_unsplittable(text: str) -> str:
+    if unclosed := text.count("[") - text.count("]"):
+        return "has no closing bracket" if unclosed > 0 else "has no opening bracket"
+    if re.search(r"\]\s*[^\s:]", text):
+        return "has no colon after its closing bracket"
+    return "has too many colons"
 
 
 def _is_ipv6(text: str) -> bool:

@@ -38,6 +38,10 @@ class _Scheduler:
     size: str | None
     job: Callable[[Environment], str | None]
     job_source: str
+    starter: str = ""
+    """The command that sets `rank`."""
+    job_variable: str | None = None
+    """May be set where `rank` is not, as in the shell of an allocation."""
 
 
 def _torchrun_job(environment: Environment) -> str | None:
@@ -67,13 +71,39 @@ def _kubernetes_job(environment: Environment) -> str | None:
 
 # Innermost launcher first: torchrun and mpirun are often started by Slurm or Kubernetes.
 _SCHEDULERS = (
-    _Scheduler("torchrun", "RANK", "WORLD_SIZE", _torchrun_job, "TORCHELASTIC_RUN_ID (--rdzv-id)"),
     _Scheduler(
-        "Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", _open_mpi_job, "PMIX_NAMESPACE"
+        "torchrun",
+        "RANK",
+        "WORLD_SIZE",
+        _torchrun_job,
+        "TORCHELASTIC_RUN_ID (--rdzv-id)",
+        "torchrun",
+        "TORCHELASTIC_RUN_ID",
     ),
-    _Scheduler("Slurm", "SLURM_PROCID", "SLURM_NTASKS", _slurm_job, "SLURM_JOB_ID"),
+    _Scheduler(
+        "Open MPI",
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        _open_mpi_job,
+        "PMIX_NAMESPACE",
+        "mpirun",
+    ),
+    _Scheduler(
+        "Slurm", "SLURM_PROCID", "SLURM_NTASKS", _slurm_job, "SLURM_JOB_ID", "srun", "SLURM_JOB_ID"
+    ),
     _Scheduler("Kubernetes", "JOB_COMPLETION_INDEX", None, _kubernetes_job, "HOSTNAME (JOB-INDEX)"),
 )
+
+
+def _missing_rank(environment: Environment) -> str:
+    """Names the rank of a scheduler that has set only its other variables."""
+    for each in _SCHEDULERS:
+        for found in (each.size, each.job_variable):
+            if found and environment.text(found):
+                return (
+                    f", or start it with {each.starter}, which sets {each.rank} to go with {found}"
+                )
+    return ""
 
 
 @dataclass(frozen=True)
@@ -118,8 +148,7 @@ def identify(given: Identity, environment: Environment, *, observer: bool) -> Id
                     f"(pass num_tasks, or set COORDSVC_NUM_TASKS{also})"
                 )
         elif task_id is None:
-            partial = [each for each in _SCHEDULERS if each.size and environment.text(each.size)]
-            also = f", or {partial[0].rank} to go with {partial[0].size}" if partial else ""
+            also = _missing_rank(environment)
             missing.append(f"the task id (pass task_id, or set COORDSVC_TASK_ID{also})")
         elif active:
             num_tasks = number(num_tasks, active[0].size)

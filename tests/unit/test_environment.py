@@ -47,6 +47,8 @@ def test_an_observer_takes_only_the_job():
         ({}, {}, "the job's name .*COORDSVC_JOB.* and the task id .*COORDSVC_TASK_ID"),
         ({"RANK": "0"}, {"job": "job"}, "torchrun's RANK .*WORLD_SIZE"),
         ({"WORLD_SIZE": "2"}, {"job": "job"}, "RANK to go with WORLD_SIZE"),
+        ({"SLURM_JOB_ID": "77"}, {}, "srun, which sets SLURM_PROCID to go with SLURM_JOB_ID"),
+        ({"TORCHELASTIC_RUN_ID": "exp"}, {}, "torchrun, which sets RANK"),
         ({"RANK": "0"} | SLURM, {}, "WORLD_SIZE"),
         (KUBERNETES, {}, "JOB_COMPLETION_INDEX .*COORDSVC_NUM_TASKS"),
         (TORCHRUN | {"TORCHELASTIC_RUN_ID": "none"}, {}, "--rdzv-id"),
