@@ -8,8 +8,8 @@ COORDSVC_JOB=ps python examples/parameter_server.py server
 coordsvc run -n 2 --address localhost --job ps -- python examples/parameter_server.py worker
 """
 
+import argparse
 import asyncio
-import sys
 from contextlib import suppress
 
 import numpy as np
@@ -48,5 +48,8 @@ async def worker() -> None:
 
 
 if __name__ == "__main__":
+    roles = {"server": server, "worker": worker}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("role", choices=roles)
     with suppress(coordsvc_client.JobFinished):
-        asyncio.run({"server": server, "worker": worker}[sys.argv[1]]())
+        asyncio.run(roles[parser.parse_args().role]())

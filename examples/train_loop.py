@@ -3,6 +3,7 @@
 coordsvc run -n 4 -- python examples/train_loop.py CHECKPOINT_DIRECTORY [STEPS]
 """
 
+import argparse
 import asyncio
 import sys
 
@@ -27,8 +28,12 @@ async def main(directory: str, steps: int) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("checkpoint_directory")
+    parser.add_argument("steps", type=int, nargs="?", default=200)
+    arguments = parser.parse_args()
     try:
-        asyncio.run(main(sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 200))
+        asyncio.run(main(arguments.checkpoint_directory, arguments.steps))
     except coordsvc_client.JobFinished:
         print("the others have finished the job")
     except coordsvc_client.Preempted:
