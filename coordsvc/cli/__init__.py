@@ -1,51 +1,20 @@
-"""The `coordsvc` command."""
+"""The `coordsvc` command. Ctrl-C prints a traceback until `main` runs, so import little here."""
 
-import argparse
-import os
 import signal
-import sys
 from collections.abc import Sequence
-from importlib.metadata import version
-
-from coordsvc.cli import abort, delete, demo, exclude, run, serve, status
-from coordsvc.cli.terminal import printable
-from coordsvc.launch import StartError
-from coordsvc.server import ListenError
-from coordsvc.store import StoreError
-from coordsvc_client import CoordinationError
-from coordsvc_proto.checks import Invalid
 
 __all__ = ["main"]
 
-_COMMANDS = (serve, run, status, exclude, abort, delete, demo)
-
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="coordsvc",
-        description="Barriers for workers that keep training while one of them is preempted.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--version", action="version", version=f"coordsvc {version('coordsvc')}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in _COMMANDS:
-        name = module.__name__.rpartition(".")[2]
-        # No abbreviations: a flag added later would break the scripts that rely on one.
-        command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
-        )
-        module.add_arguments(command)
-        command.set_defaults(main=module.main, name=name)
-    arguments = parser.parse_args(argv)
+    # An import may swallow KeyboardInterrupt or turn it into another error, so die outright.
+    previous = signal.getsignal(signal.SIGINT)
+    if previous is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    from coordsvc.cli.dispatch import dispatch
+
     try:
-        exit_status: int = arguments.main(arguments)
-        sys.stdout.flush()
-    except (Invalid, CoordinationError, ListenError, StartError, StoreError) as error:
-        print(f"coordsvc {arguments.name}: {printable(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, Invalid) else 1
+        signal.signal(signal.SIGINT, previous)
+        return dispatch(argv)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python would try to flush it again.
-        return 128 + signal.SIGPIPE
-    return exit_status

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=options.seconds,
         default=Plan.stop_timeout,
         metavar="SECONDS",
-        help="from passing on SIGTERM or Ctrl-C until SIGKILL (default: %(default)g)",
+        help="from asking a worker to stop until SIGKILL (default: %(default)g)",
     )
     add = parser.add_argument_group("one launcher a host").add_argument
     add("--first-task", type=natural, default=0, metavar="ID", help="the first task id here")
@@ -76,15 +76,7 @@ def _plan(arguments: argparse.Namespace) -> Plan:
         raise Invalid("no program was given; add one, as in: coordsvc run -n 4 -- python train.py")
     task_ids = range(arguments.first_task, arguments.first_task + arguments.workers)
     num_tasks = arguments.num_tasks or arguments.workers
-    max_tasks = arguments.max_tasks or num_tasks
-    checks.count(max_tasks, "the number of tasks", "MAX_TASKS")
-    if task_ids.stop > max_tasks:
-        raise Invalid(
-            f"the last task id here would be {task_ids[-1]}, but the job has room for {max_tasks} "
-            "tasks; give its whole size as --num-tasks"
-        )
-    if not (arguments.min_tasks or 1) <= num_tasks <= max_tasks:
-        raise Invalid(f"the job has {num_tasks} tasks; keep --min-tasks <= that <= --max-tasks")
+    _check_sizes(arguments, task_ids, num_tasks)
     if arguments.job is None and (task_ids.start or task_ids.stop < num_tasks):
         raise Invalid("this is only a part of a job; give every launcher the same --job")
     job = fresh_job_name() if arguments.job is None else arguments.job.strip()
@@ -99,3 +91,21 @@ def _plan(arguments: argparse.Namespace) -> Plan:
         arguments.max_restarts,
         arguments.stop_timeout,
     )
+
+
+def _check_sizes(arguments: argparse.Namespace, task_ids: range, num_tasks: int) -> None:
+    max_tasks = arguments.max_tasks or num_tasks
+    checks.count(max_tasks, "the number of tasks", "MAX_TASKS")
+    size = f"the job's size ({'--num-tasks' if arguments.num_tasks else '-n'} {num_tasks})"
+    if max_tasks < num_tasks:
+        raise Invalid(f"--max-tasks {max_tasks} is less than {size}; give {num_tasks} or more")
+    if (min_tasks := arguments.min_tasks or 1) > num_tasks:
+        raise Invalid(f"--min-tasks {min_tasks} is more than {size}; give {num_tasks} or less")
+    if task_ids.stop > max_tasks:
+        remedy = (
+            "raise --max-tasks" if arguments.max_tasks else "give its whole size as --num-tasks"
+        )
+        raise Invalid(
+            f"the last task id here would be {task_ids[-1]}, but the job's ids end at "
+            f"{max_tasks - 1}; {remedy}"
+        )

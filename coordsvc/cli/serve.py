@@ -8,8 +8,9 @@ import signal
 from coordsvc.cli import options
 from coordsvc.cli.terminal import log_to_stderr
 from coordsvc.server import Server, run_event_loop
-from coordsvc.store import open_store
+from coordsvc.store import StoreError, open_store
 from coordsvc_client._address import DEFAULT_ADDRESS
+from coordsvc_proto.checks import Invalid
 
 _log = logging.getLogger("coordsvc.server")
 
@@ -20,7 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    server = options.make_server(arguments, DEFAULT_ADDRESS, open_store(arguments.store))
+    try:
+        store = open_store(arguments.store)
+    except StoreError as error:  # A bad flag. A store that cannot be read fails later, as it loads.
+        raise Invalid(str(error)) from None
+    server = options.make_server(arguments, DEFAULT_ADDRESS, store)
     log_to_stderr(beside_workers=False)
     run_event_loop(_serve(server))
     return 0

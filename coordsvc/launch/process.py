@@ -1,13 +1,16 @@
 """One run of one worker, with everything that it starts."""
 
 import asyncio
+import errno
 import os
+import shlex
 import signal
 import subprocess
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from coordsvc.launch.output import copy_lines
 
@@ -40,8 +43,7 @@ class WorkerProcess:
         except OSError as error:
             self._end_group()
             raise StartError(
-                f"cannot run {command[0]!r}: {error.strerror}; give a program after --, "
-                "as in: -- python train.py"
+                f"cannot run {command[0]!r}: {error.strerror}; {_remedy(command[0], error)}"
             ) from None
         prefix = f"[{label}] ".encode()
         self._exit = _in_thread(self._process.wait)
@@ -62,6 +64,10 @@ class WorkerProcess:
                 os.killpg(self._guard.pid, number)
         if number == signal.SIGKILL:
             self._process.kill()  # It may have moved to a group of its own.
+
+    def ask_to_stop(self, number: int) -> None:
+        self.signal(number)
+        self.signal(signal.SIGCONT)  # A stopped process would leave the signal pending.
 
     async def wait(self) -> int:
         await asyncio.shield(self._exit)
@@ -90,6 +96,20 @@ def describe_exit(code: int) -> str:
         return f"killed by {signal.Signals(-code).name}"
     except ValueError:
         return f"killed by signal {-code}"
+
+
+def _remedy(program: str, error: OSError) -> str:
+    interpreter = f"or name its interpreter, as in: -- python {shlex.quote(program)}"
+    exists = os.access(program, os.F_OK)
+    if exists and Path(program).is_dir():
+        return "it is a directory, so give a program after --, as in: -- python train.py"
+    if error.errno == errno.EACCES:
+        return f"make it executable with chmod +x, {interpreter}"
+    if error.errno == errno.ENOENT and exists and "/" not in program:
+        return f"put ./ before its name, {interpreter}"
+    if error.errno == errno.ENOEXEC or (error.errno == errno.ENOENT and exists):
+        return f"check its #! line, {interpreter}"
+    return "give a program after --, as in: -- python train.py"
 
 
 def _in_thread(work: Callable[[], object]) -> asyncio.Future[None]:

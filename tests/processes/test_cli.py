@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 import coordsvc_client
-from tests.processes.harness import eventually, free_address
+from tests.processes.harness import ROOT, eventually, free_address
 
 
 @pytest.fixture
@@ -133,26 +133,67 @@ def test_a_taken_port_is_an_error(coordinator, cli):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "complaint"),
+    ("arguments", "status", "complaint"),
     [
-        ("serve --store sqlite:x.db", "use --store memory"),
-        ("serve --listen 8479", "has no host"),
-        ("serve --reconnect-grace nan", "not a number of seconds"),
-        ("serve --heartbeat-timeout 0", "would drop healthy tasks"),
-        ("status --address {absent}", "no coordinator answered"),
-        ("status nothing --address {shared}", "there is no job 'nothing'"),
-        ("exclude job x", "not a whole number"),
-        ("run -n 0 -- true", "not a whole number from 1"),
-        ("run -n 2", "no program was given"),
-        ("run -n 2 -- ./no-such-program", "cannot run './no-such-program'"),
-        ("run -n 2 --min-tasks 3 -- true", "--min-tasks"),
-        ("run -n 2 --first-task 2 -- true", "give its whole size as --num-tasks"),
-        ("run -n 2 --num-tasks 4 -- true", "the same --job"),
-        ("run -n 1 --address {shared} --join-timeout 1 -- true", "has no effect with --address"),
+        ("serve --store sqlite:x.db", 2, "use --store memory"),
+        ("serve --listen 8479", 2, "has no host"),
+        ("serve --reconnect-grace nan", 2, "not a number of seconds"),
+        ("serve --heartbeat-timeout 0", 2, "would drop healthy tasks"),
+        ("status --address {absent}", 1, "no coordinator answered"),
+        ("status nothing --address {shared}", 1, "there is no job 'nothing'"),
+        ("exclude job x", 2, "not a whole number"),
+        ("run -n 0 -- true", 2, "not a whole number from 1"),
+        ("run -n 2", 2, "no program was given"),
+        ("run -n 2 -- ./no-such-program", 1, "cannot run './no-such-program'"),
+        ("run -n 2 --min-tasks 3 -- true", 2, "--min-tasks 3 is more than the job's size (-n 2)"),
+        ("run -n 2 --max-tasks 1 -- true", 2, "--max-tasks 1 is less than the job's size (-n 2)"),
+        ("run -n 2 --first-task 2 -- true", 2, "give its whole size as --num-tasks"),
+        ("run -n 2 --first-task 2 --max-tasks 3 -- true", 2, "raise --max-tasks"),
+        ("run -n 2 --num-tasks 4 -- true", 2, "the same --job"),
+        ("run -n 1 --address {shared} --join-timeout 1 -- true", 2, "has no effect with --address"),
     ],
 )
-def test_a_mistake_gets_its_cause_and_no_traceback(shared, cli, arguments, complaint):
+def test_a_mistake_gets_its_cause_and_no_traceback(shared, cli, arguments, status, complaint):
     command = cli(*arguments.format(shared=shared.address, absent=free_address()).split())
-    assert command.wait() in (1, 2)
+    assert command.wait() == status
     assert complaint in command.err
     assert "Traceback" not in command.err
+
+
+@pytest.mark.parametrize(
+    ("program", "mode", "remedy"),
+    [
+        ("./train.py", 0o644, "chmod +x"),
+        ("./train.py", 0o755, "check its #! line"),
+        ("train.py", 0o755, "put ./ before its name"),
+        ("./", 0o755, "it is a directory"),
+    ],
+)
+def test_a_program_that_cannot_run_gets_a_remedy(cli, tmp_path, monkeypatch, program, mode, remedy):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text("pass\n")
+    (tmp_path / "train.py").chmod(mode)
+    launcher = cli("run", "-n", 1, "--", program, PATH=str(tmp_path / "bin"))
+    assert launcher.wait() == 1
+    assert remedy in launcher.err
+
+
+@pytest.mark.jax
+@pytest.mark.parametrize("example", ["train_loop", "train_loop_blocking", "parameter_server"])
+def test_an_example_without_arguments_prints_its_usage(python, example):
+    program = python(ROOT / "examples" / f"{example}.py")
+    assert program.wait() == 2
+    assert f"usage: {example}.py" in program.err
+
+
+def test_ctrl_c_during_the_imports_is_silent(script):
+    source = """
+        import runpy, signal, sys
+        def interrupt(event, details):
+            if event == "import" and details[0] == "grpc":
+                signal.raise_signal(signal.SIGINT)
+        sys.addaudithook(interrupt)
+        runpy.run_module("coordsvc", run_name="__main__")
+    """
+    command = script(source)
+    assert (command.wait(), command.err) == (-signal.SIGINT, "")
