@@ -1,5 +1,6 @@
 """The operators' side of the protocol, for the command line and the launcher."""
 
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import grpc
@@ -19,9 +20,13 @@ class UnknownJob(InvalidRequest):
 
 
 def ask(
-    addresses: list[Address], command: admin.Command, kind: type[_R], timeout: float = 10
+    addresses: list[Address],
+    command: admin.Command,
+    kind: type[_R],
+    timeout: float = 10,
+    abandoned: Future[None] | None = None,
 ) -> _R:
-    """Tries each address once, and blocks until one answers."""
+    """Tries each address once, and blocks until one answers or `abandoned` is done."""
     method = f"/{wire.SERVICE}/{admin.METHODS[type(command)]}"
     failure = ""
     for named in addresses:
@@ -34,7 +39,9 @@ def ask(
             try:
                 with open_channel(named, numeric) as channel:
                     call: Any = channel.unary_unary(method)
-                    return wire.parse(kind, call(wire.serialize(command), timeout=timeout))
+                    return wire.parse(kind, _reply(call, command, timeout, abandoned))
+            except grpc.FutureCancelledError:
+                raise CoordinatorUnavailable("the question was abandoned") from None
             except grpc.RpcError as error:
                 failure = str(error.details())
                 if error.code() is grpc.StatusCode.NOT_FOUND:
@@ -45,3 +52,12 @@ def ask(
         f"no coordinator answered at {','.join(map(str, addresses))} ({failure}); "
         "start one with coordsvc serve, or give its --address"
     )
+
+
+def _reply(
+    call: Any, command: admin.Command, timeout: float, abandoned: Future[None] | None
+) -> Any:
+    pending = call.future(wire.serialize(command), timeout=timeout)
+    if abandoned is not None:
+        abandoned.add_done_callback(lambda _: pending.cancel())
+    return pending.result()

@@ -1,5 +1,6 @@
 """coordsvc run."""
 
+import os
 import re
 import signal
 import sys
@@ -8,10 +9,17 @@ import textwrap
 import pytest
 
 import coordsvc_client
-from tests.processes.harness import NEVER, eventually, is_dead, status_at
+from tests.processes.harness import (
+    NEVER,
+    eventually,
+    free_address,
+    is_dead,
+    process_state,
+    status_at,
+)
 
 LOOP = """
-    import os, sys, time, coordsvc_client
+    import os, signal, sys, time, coordsvc_client
     with coordsvc_client.connect_sync(preemption_signal="SIGTERM") as client:
         me = (client.task_id, client.incarnation)
         for rnd in client.loop(STEPS):
@@ -25,6 +33,15 @@ LOOP = """
 def loop(in_step="pass", steps=3, afterwards="pass"):
     source = LOOP.replace("IN_STEP", in_step).replace("AFTERWARDS", afterwards)
     return source.replace("STEPS", str(steps))
+
+
+def works_until(path):
+    wait = f"any(time.sleep(0.01) for _ in iter(lambda: os.path.exists({str(path)!r}), True))"
+    return f"{wait}; print('worked')"
+
+
+def job_at(coordinator):
+    return ("--address", coordinator.address, "--job", "job")
 
 
 @pytest.fixture
@@ -72,18 +89,33 @@ def test_the_job_may_finish_without_a_worker_that_is_given_up_on(run):
         (loop("assert me[0] == 0", steps=None), ["--min-tasks", 2], "min_tasks is 2"),
         (loop("client.abort('NaN')"), [], "aborted it: NaN"),
         ("pass", [], "Workers join it by calling coordsvc_client.connect()"),
+        ("1 / 0", [], "the workers exited before connecting"),
         (
             "\n    import os; assert os.environ['COORDSVC_TASK_ID'] == '0'" + loop(),
             [],
-            "it cannot start without them",
+            "given up on task 1, and the job needs all of tasks 0-1 to start",
         ),
     ],
-    ids=["all fail", "below min_tasks", "aborted", "never connect", "one never connects"],
+    ids=[
+        "all fail",
+        "below min_tasks",
+        "aborted",
+        "never connect",
+        "all crash",
+        "one never connects",
+    ],
 )
 def test_a_job_that_cannot_finish_ends_in_failure(run, source, flags, told):
     launcher = run(source, "--max-restarts", 1, "--join-timeout", 0, *flags)
     assert launcher.wait() == 1
     assert told in launcher.err.splitlines()[-1]
+
+
+def test_a_coordinator_that_never_answers_is_named(run):
+    address = free_address()
+    launcher = run("pass", "--address", address)
+    assert launcher.wait() == 1
+    assert f"no coordinator at {address} answered" in launcher.err.splitlines()[-1]
 
 
 def test_a_worker_that_is_done_is_not_restarted_however_it_exits(run):
@@ -104,6 +136,106 @@ def test_a_failed_job_s_stuck_workers_are_stopped(run):
     launcher = run(loop(stuck), "--stop-timeout", 0)
     assert launcher.wait() == 1
     assert "task 0 killed by SIGKILL" in launcher.err
+
+
+def test_a_lost_worker_is_stopped_at_the_end_and_one_that_is_done_is_not(run, tmp_path):
+    freezes = "me[0] == 1 and (os.kill(os.getpid(), signal.SIGSTOP), time.sleep(3600))"
+    launcher = run(
+        loop(freezes, afterwards=works_until(tmp_path / "go")),
+        *("--heartbeat-timeout", 2, "--stop-timeout", 0),
+    )
+    launcher.expect(r"has finished; stopping task 1 \(lost\)")
+    launcher.expect(r"waiting for task 0 \(done\)")
+    launcher.expect("task 1 killed by SIGKILL")
+    (tmp_path / "go").touch()
+    assert "[task 0] worked" in launcher.succeeds()
+
+
+def test_an_abort_stops_a_stuck_worker_and_not_one_that_is_done(coordinator, run, cli, tmp_path):
+    source = f"""
+        import os, time, coordsvc_client
+        with coordsvc_client.connect_sync() as client:
+            client.task_id == 1 and time.sleep(3600)
+        {works_until(tmp_path / "go")}
+    """
+    launcher = run(source, *job_at(coordinator), "--stop-timeout", NEVER)
+    coordinator.await_task(0, state="done")
+    coordinator.await_task(1, state="unsynced")
+    cli("abort", "job", "--address", coordinator.address).succeeds()
+    launcher.expect("task 1 killed by SIGTERM")
+    launcher.expect(r"has failed; waiting for task 0 \(done\)")
+    (tmp_path / "go").touch()
+    assert launcher.wait() == 1
+    assert "[task 0] worked" in launcher.out
+
+
+def test_a_restarted_worker_that_comes_too_late_is_not_taken_for_lost(run, tmp_path):
+    source = f"""
+        import os, time, coordsvc_client
+        died, restarted = {str(tmp_path / "died")!r}, {str(tmp_path / "restarted")!r}
+        if os.environ["COORDSVC_TASK_ID"] == "1" and os.path.exists(died):
+            os.mkdir(restarted)
+            {works_until(tmp_path / "go")}
+            raise SystemExit
+        with coordsvc_client.connect_sync() as client:
+            client.begin_loop()
+            client.task_id == 1 and (os.mkdir(died), os._exit(1))
+            while not os.path.exists(restarted): time.sleep(0.01)
+    """
+    launcher = run(source)
+    launcher.expect(r"waiting for .*task 1 \(not connected\)")
+    (tmp_path / "go").touch()
+    assert "[task 1] worked" in launcher.succeeds()
+
+
+def test_a_worker_whose_id_is_taken_is_not_restarted(coordinator, run):
+    flags = (*job_at(coordinator), "--num-tasks", 2)
+    first = run(loop(), *flags, workers=1)
+    coordinator.await_task(0, waiting_at="begin_loop")
+    second = run(loop(), *flags, workers=1)
+    assert first.wait() == 1
+    assert "its own --first-task" in first.err.splitlines()[-1]
+    run(loop(), *flags, "--first-task", 1, workers=1).succeeds()
+    second.succeeds()
+    assert coordinator.task(0).incarnation == 2
+
+
+def test_an_id_held_before_the_launcher_came_does_not_stop_restarts(coordinator, run):
+    with coordsvc_client.connect_sync(coordinator.address, job="job", task_id=0, num_tasks=1):
+        launcher = run("1 / 0", *job_at(coordinator), "--max-restarts", 1, workers=1)
+        assert launcher.wait() == 1
+    assert "restart 1 of 1" in launcher.err
+
+
+def test_a_deleted_job_is_noticed_and_named_as_the_cause(coordinator, run, cli, tmp_path):
+    with coordsvc_client.connect_sync(coordinator.address, job="job", observer=True):
+        pass
+    source = loop(works_until(tmp_path / "go"))
+    launcher = run(source, *job_at(coordinator), "--max-restarts", 0, workers=1)
+    coordinator.await_task(0, state="synced")
+    cli("delete", "job", "--address", coordinator.address).succeeds()
+    launcher.expect("has forgotten job 'job'")
+    (tmp_path / "go").touch()
+    assert launcher.wait() == 1
+    assert "it was deleted" in launcher.err.splitlines()[-1]
+
+
+def test_ctrl_c_waits_for_neither_a_frozen_coordinator_nor_a_frozen_worker(coordinator, script):
+    worker = "import os, time; print('pid', os.getpid()); time.sleep(3600)"
+    arguments = ["run", "-n", "1", *job_at(coordinator), "--stop-timeout", str(NEVER)]
+    launcher = script(f"""
+        import sys
+        from coordsvc.cli import main
+        from coordsvc.launch import remote_job
+        remote_job._ASK_TIMEOUT = {NEVER}
+        sys.exit(main({[*arguments, "--", sys.executable, "-c", worker]!r}))
+    """)
+    pid = int(launcher.expect(r"pid (\d+)")[1])
+    os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: process_state(pid) == "T")
+    coordinator.process.signal(signal.SIGSTOP)
+    launcher.signal(signal.SIGINT)
+    assert launcher.wait() == 128 + signal.SIGINT
 
 
 def test_sigterm_is_passed_on_and_every_worker_sees_its_notice(run):
@@ -159,7 +291,7 @@ def test_what_a_worker_leaves_behind_is_killed(run):
 
 def test_two_launchers_share_a_job_and_both_wait_for_its_end(coordinator, run):
     source = loop(afterwards="    me[0] == 3 and client.kv.get('go')")  # Inside the block.
-    flags = ("--address", coordinator.address, "--job", "job", "--num-tasks", 4)
+    flags = (*job_at(coordinator), "--num-tasks", 4)
     launchers = [run(source, *flags, "--first-task", first) for first in (0, 2)]
     for task_id in range(3):
         coordinator.await_task(task_id, state="done")

@@ -1,0 +1,41 @@
+"""What a launcher is to run."""
+
+import os
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+def fresh_job_name() -> str:
+    return f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    command: Sequence[str]
+    job: str
+    task_ids: range
+    num_tasks: int
+    min_tasks: int | None = None
+    max_tasks: int | None = None
+    max_restarts: int = 10
+    stop_timeout: float = 30.0
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+    def worker_environment(self, address: str, task_id: int, launch_id: str) -> dict[str, str]:
+        ours = {
+            "COORDSVC_ADDRESS": address,
+            "COORDSVC_JOB": self.job,
+            "COORDSVC_TASK_ID": task_id,
+            "COORDSVC_NUM_TASKS": self.num_tasks,
+            "COORDSVC_MIN_TASKS": self.min_tasks,
+            "COORDSVC_MAX_TASKS": self.max_tasks,
+            "COORDSVC_LAUNCH_ID": launch_id,
+        }
+        return {
+            "PYTHONUNBUFFERED": "1",  # Or a killed worker's last lines would die in its buffer.
+            **os.environ,
+            **self.environment,
+            **{name: str(value) for name, value in ours.items() if value is not None},
+        }

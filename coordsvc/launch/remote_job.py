@@ -1,0 +1,107 @@
+"""A launcher's questions to the coordinator, and what it has learnt from the answers."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from coordsvc_client import CoordinationError, CoordinatorUnavailable
+from coordsvc_client._address import Address
+from coordsvc_client._admin import UnknownJob, ask
+from coordsvc_proto import admin
+from coordsvc_proto.messages import Done
+from coordsvc_proto.status import JobStatus
+
+_R = TypeVar("_R")
+
+_ASK_TIMEOUT = 5.0
+_HURRIED_TIMEOUT = 1.0
+
+
+class RemoteJob:
+    """No question raises: the workers wait for a coordinator themselves, and say so."""
+
+    def __init__(self, name: str, addresses: list[Address], on_end: Callable[[], None]) -> None:
+        self.name = name
+        self.address = ",".join(map(str, addresses))
+        self.state = ""
+        """As last heard, and empty if never. Once the job is over, it stays as it is."""
+        self.reason = ""
+        self.answered = False
+        """The coordinator answered the last question."""
+        self.absent = False
+        """Its last answer was that there is no such job."""
+        self._addresses = addresses
+        self._on_end = on_end
+        self._deadlines: set[asyncio.Timeout] = set()
+        self._hurried = False
+        self._out_of_time = False
+
+    @property
+    def over(self) -> bool:
+        return self.state in ("finished", "failed")
+
+    def hurry(self) -> None:
+        """From now on it waits only briefly, and for only one answer that does not come."""
+        self._hurried = True
+        for deadline in self._deadlines:
+            deadline.reschedule(asyncio.get_running_loop().time() + _HURRIED_TIMEOUT)
+
+    async def summary(self) -> JobStatus | None:
+        """The status without the tasks. Its cost does not grow with the job, so poll this."""
+        if (listing := await self._ask(admin.ListJobsRequest(), admin.JobList)) is None:
+            return None
+        found = next((job for job in listing.jobs if job.name == self.name), None)
+        if found is None:
+            self.absent = True
+        else:
+            self._note(found.state, found.reason)
+        return found
+
+    async def status(self) -> JobStatus | None:
+        if status := await self._ask(admin.GetJobRequest(self.name), JobStatus):
+            self._note(status.state, status.reason)
+        return status
+
+    async def report_exit(self, task_id: int, launch_id: str, cause: str) -> str:
+        """The task's state as that process left it; empty if it was not the task's incarnation."""
+        report = admin.ReportExitRequest(self.name, task_id, launch_id, cause)
+        if (outcome := await self._ask(report, admin.ExitOutcome)) is None:
+            return ""
+        self._note(outcome.job_state)
+        return outcome.task_state
+
+    async def abort(self, reason: str) -> None:
+        if await self._ask(admin.AbortJobRequest(self.name, reason), Done):
+            self._note("failed")
+
+    def _note(self, state: str, reason: str = "") -> None:
+        self.absent = False
+        self.reason = self.reason or reason
+        if not self.over:
+            self.state = state
+            if self.over:
+                self._on_end()
+
+    async def _ask(self, command: admin.Command, kind: type[_R]) -> _R | None:
+        if self._out_of_time:
+            return None
+        reply = None
+        abandoned: Future[None] = Future()
+        deadline = asyncio.timeout(_HURRIED_TIMEOUT if self._hurried else None)
+        try:
+            async with deadline:
+                self._deadlines.add(deadline)
+                reply = await asyncio.to_thread(
+                    ask, self._addresses, command, kind, _ASK_TIMEOUT, abandoned
+                )
+            self.answered = True
+        except TimeoutError:
+            self.answered, self._out_of_time = False, True
+        except CoordinationError as error:
+            self.answered = not isinstance(error, CoordinatorUnavailable)
+            self.absent |= isinstance(error, UnknownJob)
+        finally:
+            self._deadlines.discard(deadline)
+            abandoned.set_result(None)  # Or its thread would hold up the launcher's exit.
+        return reply
