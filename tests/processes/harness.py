@@ -183,10 +183,11 @@ class Proxy:
             while True:
                 near = self._listener.accept()[0]
                 far = socket.create_connection(self._target)
+                for each in (near, far):  # Before cut() can close them.
+                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._sockets += [near, far]
                 self.connections += 1
                 for ends in ((near, far), (far, near)):
-                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._forward, args=ends, daemon=True).start()
 
     def _forward(self, source, sink):

@@ -117,7 +117,7 @@ async def test_it_reconnects_and_gives_notice_while_the_event_loop_is_blocked(se
         await anext(loop)
         flaky.cut()
         client.notify_preemption()
-        coordinator.await_task(0, preempted=True, state="synced")  # Blocks the loop.
+        coordinator.await_task(0, has_preemption_notice=True, state="synced")  # Blocks the loop.
         assert flaky.connections == 2
         assert await anext(loop, None) is None
 

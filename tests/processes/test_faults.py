@@ -123,6 +123,16 @@ def test_the_start_waits_for_the_victim(job, point, fault):
     assert set(members.values()) == {(0, 1, 2)}
 
 
+def test_a_set_up_barrier_may_release_before_a_death_is_noticed(job):
+    job.strike("waiting at data_ready", signal.SIGSTOP)
+    job.coordinator.await_task(1, waiting_at="begin_loop")
+    job.victim.signal(signal.SIGKILL)
+    job.history.killed.add((VICTIM, 1))
+    job.tell("back")
+    job.revive(signal.SIGKILL)
+    assert set(job.check([job.victim, *job.peers]).values()) == {(0, 1, 2)}
+
+
 @either_signal
 @pytest.mark.parametrize("point", IN_THE_LOOP)
 def test_the_others_train_on_and_the_victim_rejoins(job, point, fault):

@@ -117,7 +117,7 @@ def test_the_preemption_signal_chains_and_is_given_back(coordinator, script):
     worker = script(source, **coordinator.variables())
     coordinator.await_task(0, waiting_at="key go")
     worker.signal(signal.SIGTERM)
-    coordinator.await_task(0, preempted=True)
+    coordinator.await_task(0, has_preemption_notice=True)
     script(
         "import coordsvc_client\n"
         "with coordsvc_client.connect_sync(observer=True) as us: us.kv.set('go', b'')",
