@@ -190,5 +190,5 @@ if __name__ == "__main__":
         show_throughput(run("sum", size), 64)
     if "copy" in chosen:
         show_throughput(run("copy", 2), 256)
-    for size in (2, 4) if "overhead" in chosen else ():
+    for size in (1, 2, 4) if "overhead" in chosen else ():
         show_overhead(run("overhead", size))

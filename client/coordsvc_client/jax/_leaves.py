@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import jax
@@ -67,7 +69,12 @@ class Leaf:
 
 
 def is_key(value: Any) -> bool:
-    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return isinstance(value, jax.Array) and _is_key_dtype(value.dtype)
+
+
+@cache
+def _is_key_dtype(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
 
 
 def describe_leaf(name: str, value: Any) -> Leaf:
@@ -113,31 +120,34 @@ def from_host(leaf: Leaf, data: HostArray, like: Any) -> Any:
             f"the leaf {leaf.name!r} is {leaf}, which JAX would cut to 32 bits here; "
             "set JAX_ENABLE_X64=1 for every worker"
         )
-    if leaf.kind == "jax" and not leaf.detail:
-        return place(data, like)
-    with jax.default_device(_home(like)):
+    sharding, committed = (
+        (like.sharding, like.committed) if isinstance(like, jax.Array) else (None, False)
+    )
+    value: Any = data
+    with on_device_of(None if committed else sharding):
         if leaf.kind == "key":
-            return place(jax.random.wrap_key_data(jnp.asarray(data), impl=leaf.detail), like)
-        # A weak type decides what later results are promoted to, so it must be kept.
-        weak = jnp.full(data.shape, {"f": 0.0, "c": 0j}.get(data.dtype.kind, 0))
-        return place(weak.at[...].set(data) if weak.dtype == data.dtype else data, like)
+            value = jax.random.wrap_key_data(jnp.asarray(data), impl=leaf.detail)
+        elif leaf.detail:
+            # A weak type decides what later results are promoted to, so it must be kept.
+            weak = jnp.full(data.shape, {"f": 0.0, "c": 0j}.get(data.dtype.kind, 0))
+            value = weak.at[...].set(data) if weak.dtype == data.dtype else data
+    return place(value, sharding, committed)
 
 
-def place(data: Any, like: Any) -> jax.Array:
-    """Keeps `like`'s sharding, and whether it is committed, or the step would compile again."""
-    placed: jax.Array
-    if isinstance(like, jax.Array) and like.committed:
-        placed = jax.device_put(data, like.sharding)
-    else:
-        with jax.default_device(_home(like)):
-            placed = jax.device_put(data)
-    return placed
+def place(data: Any, sharding: Any, committed: bool) -> Any:
+    """An array that was not committed to its device must stay so, or a step would compile again."""
+    if committed:
+        return jax.device_put(data, sharding)
+    with on_device_of(sharding):
+        return jax.device_put(data)
 
 
-def _home(like: Any) -> Any:
-    if isinstance(like, jax.Array) and not like.committed:
-        return next(iter(like.devices()))
-    return jax.config.jax_default_device  # type: ignore[attr-defined]
+def on_device_of(sharding: Any) -> AbstractContextManager[object]:
+    """Where uncommitted arrays are made. JAX's own default does not reach our threads."""
+    if sharding is None:
+        return nullcontext()
+    chosen: AbstractContextManager[object] = jax.default_device(next(iter(sharding.device_set)))
+    return chosen
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> HostArray:

@@ -13,14 +13,20 @@ from concurrent.futures import Future, wait
 import jax.numpy as jnp
 import numpy as np
 
+from coordsvc_client.jax._buffers import Buffers
 from coordsvc_client.jax._errors import StepAborted
-from coordsvc_client.jax._leaves import HostArray, bytes_of, empty
+from coordsvc_client.jax._leaves import HostArray, bytes_of
 from coordsvc_client.jax._links import Link, Patience, await_links
 
-# Small enough to be added and passed on while it is in the CPU's cache.
-_PIECE_BYTES = 1 << 19
+# Large arrays go a block at a time, so that a total is passed on while it is in the CPU's cache.
+_CHUNK_BYTES = 4 << 20
+# A chunk goes in pieces, so that one is on the wire while another is being added.
+_PIECE_BYTES = 1 << 20
 _HEADER = struct.Struct("!Q16s")
 _END_OF_STEP = bytes(16)
+
+_Block = list[tuple[HostArray, HostArray]]
+"""Parts of this member's arrays, each with the place for its total."""
 
 
 class Ring:
@@ -32,6 +38,7 @@ class Ring:
         self.outgoing: Link | None = None
         self.incoming: Future[Link] = Future()
         self._unread_end: int | None = None
+        self._buffers = Buffers()
 
     def reduce(
         self,
@@ -44,23 +51,24 @@ class Ring:
 
         Raises `Disagreement` if the last member's label is another.
         """
-        totals = [empty(each.shape, each.dtype) for each in arrays]
-        if self.size == 1:
+        totals = [self._buffers.like(each) for each in arrays]
+        if self.outgoing is None:
             for total, array in zip(totals, arrays, strict=True):
                 total[...] = array
             return totals
-        assert self.outgoing is not None
-        self.outgoing.send(_HEADER.pack(*label), patience)
-        unsent = deque(
-            bytes_of(np.asarray(arrays[index][piece], _accumulator(arrays[index])))
-            for index, piece in self._pieces(arrays, 0)
-        )
         incoming = self._catch_up(patience)
-        if (heard := _HEADER.unpack(incoming.receive(_HEADER.size, patience))) != label:
-            raise Disagreement(incoming.peer, finished=heard[1] == _END_OF_STEP)
+        unsent = deque([memoryview(_HEADER.pack(*label))])
+        heard = memoryview(bytearray(_HEADER.size))
         with np.errstate(all="ignore"):  # Overflow and NaN pass in silence, as they do in JAX.
-            for due in self._exchange(arrays, totals, divisor, unsent):
-                self._pump(unsent, incoming, due, patience)
+            for number, block in enumerate(self._blocks(arrays, totals)):
+                for own, _ in self._pieces(block, 0):
+                    unsent.append(bytes_of(np.asarray(own, _accumulator(own))))
+                if number == 0:
+                    self._pump(unsent, incoming, heard, patience)
+                    if (theirs := _HEADER.unpack(heard)) != label:
+                        raise Disagreement(incoming.peer, finished=theirs[1] == _END_OF_STEP)
+                for due in self._exchange(block, divisor, unsent):
+                    self._pump(unsent, incoming, due, patience)
         while unsent:
             self.outgoing.send(unsent.popleft(), patience)
         return totals
@@ -71,6 +79,7 @@ class Ring:
         The last member's word is read only in the next step. Waiting for it here would keep a
         healthy member from the vote, and get it excluded along with a stuck one.
         """
+        self._buffers.sweep()
         if self.outgoing is not None:
             self._catch_up(patience)
             self.outgoing.send(_HEADER.pack(round_number, _END_OF_STEP), patience)
@@ -94,16 +103,11 @@ class Ring:
         return self.incoming.result()
 
     def _exchange(
-        self,
-        arrays: Sequence[HostArray],
-        totals: Sequence[HostArray],
-        divisor: int,
-        unsent: deque[memoryview],
+        self, block: _Block, divisor: int, unsent: deque[memoryview]
     ) -> Iterator[memoryview]:
         """Yields each buffer to be filled from the ring, then queues what is to be passed on."""
         for hop in range(1, self.size):
-            for index, piece in self._pieces(arrays, hop):
-                own, total = arrays[index][piece], totals[index][piece]
+            for own, total in self._pieces(block, hop):
                 wide = _accumulator(own)
                 partial = total if wide == own.dtype else np.empty(own.shape, wide)
                 yield bytes_of(partial)
@@ -116,19 +120,34 @@ class Ring:
                     partial = total
                 unsent.append(bytes_of(partial))
         for hop in range(self.size - 1):
-            for index, piece in self._pieces(arrays, hop):
-                yield (buffer := bytes_of(totals[index][piece]))
+            for _, total in self._pieces(block, hop):
+                yield bytes_of(total)
                 if hop < self.size - 2:
-                    unsent.append(buffer)
+                    unsent.append(bytes_of(total))
 
-    def _pieces(self, arrays: Sequence[HostArray], hop: int) -> Iterator[tuple[int, slice]]:
+    def _blocks(self, arrays: Sequence[HostArray], totals: Sequence[HostArray]) -> Iterator[_Block]:
+        """At least one, even of nothing."""
+        block: _Block = []
+        size, limit = 0, _CHUNK_BYTES * self.size
+        for array, total in zip(arrays, totals, strict=True):
+            stride = limit // array.itemsize
+            for start in range(0, array.size, stride):
+                if size >= limit:
+                    yield block
+                    block, size = [], 0
+                block.append((array[start : start + stride], total[start : start + stride]))
+                size += block[-1][0].nbytes
+        yield block
+
+    def _pieces(self, block: _Block, hop: int) -> Iterator[tuple[HostArray, HostArray]]:
         """Of the chunks that began `hop` members back."""
         chunk = (self.rank - hop) % self.size
-        for index, array in enumerate(arrays):
+        for array, total in block:
             start, stop = (array.size * each // self.size for each in (chunk, chunk + 1))
-            stride = _PIECE_BYTES // _accumulator(array).itemsize
+            stride = _PIECE_BYTES // array.itemsize
             for offset in range(start, stop, stride):
-                yield index, slice(offset, min(offset + stride, stop))
+                piece = slice(offset, min(offset + stride, stop))
+                yield array[piece], total[piece]
 
     def _pump(
         self, unsent: deque[memoryview], incoming: Link, due: memoryview, patience: Patience

@@ -85,10 +85,27 @@ async def test_a_member_with_no_shard_may_sum_plain_zeros(team):
 async def test_totals_keep_each_member_s_own_sharding(team):
     async def action(step):
         sharding = spread([8, 2, 1][step.rank], "x")
-        sharded, loose = await step.sum((jax.device_put(jnp.ones(8), sharding), jnp.ones(8)))
-        return sharded.sharding == sharding, loose.committed, sharded.tolist()
+        last = jax.devices()[-1]
+        with jax.default_device(last):
+            loose = [jnp.ones(8), jnp.ones(2), jnp.ones(1 << 17)]
+        parts = [jax.device_put(each, where) for each in loose[::2] for where in (sharding, last)]
+        parts += [jax.device_put(loose[1], spread([8, 2, 1][step.rank])), *loose, jnp.ones(1)]
+        for part, total in zip(parts, await step.sum(parts), strict=True):
+            assert (total.sharding, total.committed) == (part.sharding, part.committed)
+            assert bits(total) == bits(part * 3)
+        return True
 
-    assert await each_member(team(3), action) == [(True, False, [3] * 8)] * 3
+    assert await each_member(team(3), action) == [True] * 3
+
+
+async def test_a_total_that_is_kept_is_not_overwritten_by_a_later_one(team):
+    async def action(step):
+        sums = [await step.sum(ones(5_000_001, "f") * step.index) for ones in (jnp.ones, np.ones)]
+        return (sums[0], sums[1][::-2]) if step.index % 3 == 0 else None
+
+    kept = [each for each in await each_member(team(2), action, steps=10) if each]
+    extremes = [{float(f(part)) for part in each for f in (np.min, np.max)} for each in kept]
+    assert extremes == [{2 * index} for index in (0, 0, 3, 3, 6, 6, 9, 9)]
 
 
 async def test_sums_may_be_awaited_together(team):
