@@ -1,10 +1,11 @@
 """What `coordsvc_client.jax` costs, each beside its yardstick, in the same processes and in turns.
 
-    python benchmarks/training.py [sum] [copy] [overhead]
+    python benchmarks/training.py [sum] [copy] [overhead] [abort]
 
 sum       step.sum of 64 MiB, against PyTorch's Gloo (the bench extra)
 copy      a joiner's copy of 256 MiB, against a plain TCP socket
 overhead  a 100 ms step of a small model under train, against the same step in a plain loop
+abort     from wait_departure's return until a sum that waits for the departed member raises
 """
 
 import asyncio
@@ -17,13 +18,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import coordsvc_client
-from coordsvc_client.jax import _group, train, train_sync
+from coordsvc_client.jax import StepAborted, _group, train, train_sync
 
 MIB = 1 << 20
 TURNS = 11
@@ -144,6 +146,32 @@ def measure_overhead(client, scratch: str) -> dict:
     return times
 
 
+def measure_abort(client, scratch: str) -> dict:
+    """Task 1 drops out, and keeps its sockets open, as a frozen process would."""
+    watch, heard, times = _group.DepartureWatch._watch, [], []
+
+    def watch_timed(self):
+        watch(self)
+        heard.append(time.perf_counter())
+
+    def step_fn(state, step):
+        if step.world_size == 2 and client.task_id:
+            time.sleep(0.1 + step.index / 1000)
+            own.drop_out()
+            time.sleep(0.3)
+        try:
+            return step.sum(state)
+        except StepAborted:
+            times.extend(time.perf_counter() - each for each in heard[-1:])
+            raise
+
+    _group.DepartureWatch._watch = watch_timed
+    for turn in range(2 * TURNS):
+        with suppress(coordsvc_client.JobFinished), coordsvc_client.connect_sync(job=f"{turn}") as own:
+            train_sync(own, jnp.ones(16 * MIB), step_fn, turn + 1, start=turn)
+    return {"abort": times}
+
+
 def worker(kind: str, scratch: str) -> None:
     with coordsvc_client.connect_sync() as client:
         times = globals()[f"measure_{kind}"](client, scratch)
@@ -160,7 +188,7 @@ def run(kind: str, size: int) -> dict[str, list[float]]:
     if ran.returncode:
         sys.exit(ran.stderr)
     *notes, result = (line.removeprefix("[task 0] ") for line in ran.stdout.splitlines())
-    print(f"{kind}, {size} workers", *notes, sep="\n  ")
+    print(f"{kind}, workers: {size}", *notes, sep="\n  ")
     return json.loads(result)
 
 
@@ -185,10 +213,13 @@ def show_overhead(times: dict[str, list[float]]) -> None:
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--worker"]:
         sys.exit(worker(*sys.argv[2:]))
-    chosen = sys.argv[1:] or ["sum", "copy", "overhead"]
+    chosen = sys.argv[1:] or ["sum", "copy", "overhead", "abort"]
     for size in (2, 4) if "sum" in chosen else ():
         show_throughput(run("sum", size), 64)
     if "copy" in chosen:
         show_throughput(run("copy", 2), 256)
     for size in (1, 2, 4) if "overhead" in chosen else ():
         show_overhead(run("overhead", size))
+    if "abort" in chosen:
+        delays = [each * 1000 for each in run("abort", 2)["abort"]]
+        print(f"  median {statistics.median(delays):.0f} ms, at most {max(delays):.0f} ms")

@@ -46,7 +46,7 @@ class Transformer(nnx.Module):
         return self.head(self.second(self.first(x, rngs), rngs))
 
 
-graph, initial_params = nnx.split(Transformer(nnx.Rngs(0)))
+graph, initial_params = jax.jit(lambda: nnx.split(Transformer(nnx.Rngs(0))))()
 optimizer = optax.adamw(5e-3)
 
 
@@ -81,7 +81,7 @@ async def main(directory: str, steps: int) -> None:
             print(f"step {step.index}: loss {loss:.3f}, with workers {step.members}")
         return update(state, grads)
 
-    state = {"params": initial_params, "moments": optimizer.init(initial_params)}
+    state = {"params": initial_params, "moments": jax.jit(optimizer.init)(initial_params)}
     async with coordsvc_client.connect(preemption_signal="SIGTERM") as client:
         state = await train(client, state, step_fn, steps, checkpoints=Checkpoints(directory))
 

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 from coordsvc.cli.terminal import log_to_stderr
 from coordsvc.demo.director import run_demo
+from coordsvc.demo.display import Display
 from coordsvc.launch import StartError
 from coordsvc.server import run_event_loop
 
@@ -19,5 +20,6 @@ def main(arguments: argparse.Namespace) -> int:
             "it needs JAX and scikit-learn; install coordsvc with its demo extra, "
             "or run: pip install jax scikit-learn"
         )
-    log_to_stderr(beside_workers=True)
-    return run_event_loop(run_demo())
+    display = Display()
+    log_to_stderr(beside_workers=True, stream=display)
+    return run_event_loop(run_demo(display))

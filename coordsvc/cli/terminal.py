@@ -1,7 +1,9 @@
 """Writes to a terminal, where users' text must not act as control codes or forge a log line."""
 
 import logging
+import sys
 from collections.abc import Sequence
+from io import TextIOBase
 
 
 def printable(text: str) -> str:
@@ -23,9 +25,9 @@ class _Formatter(logging.Formatter):
         return printable(super().formatMessage(record))
 
 
-def log_to_stderr(*, beside_workers: bool) -> None:
+def log_to_stderr(*, beside_workers: bool, stream: TextIOBase | None = None) -> None:
     layout = "[%(part)s] %(message)s" if beside_workers else "%(asctime)s %(levelname)s %(message)s"
-    handler = logging.StreamHandler()
+    handler = logging.StreamHandler(stream or sys.stderr)
     handler.setFormatter(_Formatter(layout))
     logger = logging.getLogger("coordsvc")
     logger.addHandler(handler)

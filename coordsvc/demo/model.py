@@ -1,63 +1,87 @@
-"""A small perceptron for scikit-learn's handwritten digits.
+"""A small perceptron with dropout, for scikit-learn's handwritten digits.
 
 The data is the UCI "Optical Recognition of Handwritten Digits" set, by E. Alpaydin and C. Kaynak.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
-from numpy.typing import NDArray
 from sklearn.datasets import load_digits
 
-Vector = NDArray[np.float32]
+from coordsvc.demo import SHARDS
+
+Params = list[jax.Array]
 
 _PIXELS, _HIDDEN, _CLASSES = 64, 96, 10
-_BATCH = 64
+_SHARD_SIZE = 20
 _TEST_IMAGES = 360
+_KEEP = 0.9
 _LEARNING_RATE = 0.1
 _MOMENTUM = 0.9
 
 
-class Model:
-    """Its state is one array: the flattened weights, above their momentum."""
+class State(NamedTuple):
+    params: Params
+    momentum: Params
 
+
+class Tally(NamedTuple):
+    """Over some shards of a batch."""
+
+    loss: jax.Array
+    gradient: Params
+
+
+class Model:
     def __init__(self) -> None:
         pixels, labels = load_digits(return_X_y=True)
         random = np.random.default_rng(0)
         order = random.permutation(len(labels))
         self._images, self._labels = (pixels[order] / 16).astype(np.float32), labels[order]
-        layers = [
-            (random.normal(0, (2 / rows) ** 0.5, (rows, columns)), np.zeros(columns))
-            for rows, columns in ((_PIXELS, _HIDDEN), (_HIDDEN, _CLASSES))
+        params = [
+            jax.device_put(values.astype(np.float32))
+            for shape in ((_PIXELS, _HIDDEN), (_HIDDEN, _CLASSES))
+            for values in (random.normal(0, (2 / shape[0]) ** 0.5, shape), np.zeros(shape[1]))
         ]
-        weights, self._unflatten = ravel_pytree(jax.tree.map(np.float32, layers))
-        self.initial_state: Vector = np.stack([weights, np.zeros_like(weights)])
-        self._loss_and_gradient = jax.jit(jax.value_and_grad(self._loss))
+        zeros = [jax.device_put(np.zeros(each.shape, np.float32)) for each in params]
+        self.initial_state = State(params, zeros)
+        self.empty_tally = Tally(jax.device_put(np.float32(0)), zeros)
 
-    def gradient(self, state: Vector, step: int, rank: int) -> tuple[jax.Array, bytes]:
-        """The loss and gradient on this worker's batch for this step."""
-        batch = np.random.default_rng([step, rank]).integers(
-            _TEST_IMAGES, len(self._labels), _BATCH
-        )
-        loss, gradient = self._loss_and_gradient(state[0], self._images[batch], self._labels[batch])
-        return loss, np.asarray(gradient, np.float32).tobytes()
+    def add_shard(self, tally: Tally, state: State, step: int, shard: int, key: jax.Array) -> Tally:
+        random = np.random.default_rng([step, shard])
+        rows = random.integers(_TEST_IMAGES, len(self._labels), _SHARD_SIZE)
+        added: Tally = _add(tally, state.params, self._images[rows], self._labels[rows], key)
+        return added
 
-    def apply(self, state: Vector, gradients: list[bytes]) -> Vector:
-        mean = np.mean([np.frombuffer(each, np.float32) for each in gradients], axis=0)
-        momentum = _MOMENTUM * state[1] + mean
-        return np.stack([state[0] - _LEARNING_RATE * momentum, momentum])
-
-    def test_accuracy(self, state: Vector) -> float:
+    def test_accuracy(self, state: State) -> float:
         """On images that no batch contains."""
-        guesses = self._logits(jnp.asarray(state[0]), self._images[:_TEST_IMAGES]).argmax(axis=1)
-        return float(np.mean(guesses == self._labels[:_TEST_IMAGES]))
+        logits = jax.jit(_logits)(state.params, self._images[:_TEST_IMAGES], 1.0)
+        return float(np.mean(np.argmax(np.asarray(logits), 1) == self._labels[:_TEST_IMAGES]))
 
-    def _logits(self, weights: jax.Array, images: Vector) -> jax.Array:
-        (first, first_bias), (second, second_bias) = self._unflatten(weights)
-        logits: jax.Array = jax.nn.relu(images @ first + first_bias) @ second + second_bias
-        return logits
 
-    def _loss(self, weights: jax.Array, images: Vector, labels: jax.Array) -> jax.Array:
-        log_odds = jax.nn.log_softmax(self._logits(weights, images))
-        return -jnp.take_along_axis(log_odds, labels[:, None], axis=1).mean()
+@jax.jit
+def update(state: State, gradient: Params) -> State:
+    momentum = jax.tree.map(lambda old, new: _MOMENTUM * old + new, state.momentum, gradient)
+    params = jax.tree.map(lambda old, push: old - _LEARNING_RATE * push, state.params, momentum)
+    return State(params, momentum)
+
+
+def _logits(params: Params, images: jax.Array, dropout: jax.Array) -> jax.Array:
+    first, first_bias, second, second_bias = params
+    logits: jax.Array = jax.nn.relu(images @ first + first_bias) * dropout @ second + second_bias
+    return logits
+
+
+@jax.jit
+def _add(
+    tally: Tally, params: Params, images: jax.Array, labels: jax.Array, key: jax.Array
+) -> Tally:
+    def loss(params: Params) -> jax.Array:
+        dropout = jax.random.bernoulli(key, _KEEP, (_SHARD_SIZE, _HIDDEN)) / _KEEP
+        log_odds = jax.nn.log_softmax(_logits(params, images, dropout))
+        return -jnp.take_along_axis(log_odds, labels[:, None], axis=1).mean() / SHARDS
+
+    added: Tally = jax.tree.map(jnp.add, tally, Tally(*jax.value_and_grad(loss)(params)))
+    return added

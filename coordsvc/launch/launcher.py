@@ -7,6 +7,7 @@ import signal
 import time
 from contextlib import suppress
 
+from coordsvc.launch.output import Write, write_whole
 from coordsvc.launch.plan import Plan
 from coordsvc.launch.process import WorkerProcess, describe_exit
 from coordsvc.launch.remote_job import RemoteJob
@@ -24,10 +25,11 @@ _OWN_IDS = "give each launcher its own --first-task"
 
 
 class Launcher:
-    def __init__(self, plan: Plan, addresses: list[Address]) -> None:
+    def __init__(self, plan: Plan, addresses: list[Address], write: Write = write_whole) -> None:
         self.processes: dict[int, WorkerProcess] = {}
         """The workers that are running, by task id."""
         self._plan = plan
+        self._write = write
         self._no_more_restarts = asyncio.Event()
         self._job = RemoteJob(plan.job, addresses, self._no_more_restarts.set)
         launchers = plan.num_tasks / len(plan.task_ids)
@@ -111,7 +113,7 @@ class Launcher:
         """The exit status, and the task's state as that process left it."""
         launch_id = secrets.token_hex(8)
         environment = self._plan.worker_environment(self._job.address, task_id, launch_id)
-        process = WorkerProcess(self._plan.command, environment, f"task {task_id}")
+        process = WorkerProcess(self._plan.command, environment, f"task {task_id}", self._write)
         self.processes[task_id] = process
         try:
             code = await process.wait()

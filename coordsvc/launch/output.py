@@ -4,6 +4,7 @@ import os
 import re
 import select
 import threading
+from collections.abc import Callable
 from typing import IO
 
 _LONGEST_LINE = 1 << 16
@@ -11,8 +12,11 @@ _LONGEST_LINE = 1 << 16
 _LINE_END = re.compile(rb"\r*\n|\r(?=[^\r\n])")
 _writing = threading.Lock()
 
+Write = Callable[[int, bytes], None]
+"""Takes a file descriptor and whole lines."""
 
-def copy_lines(source: IO[bytes], target: int, prefix: bytes) -> None:
+
+def copy_lines(source: IO[bytes], target: int, prefix: bytes, write: Write) -> None:
     """Blocks until `source` ends. Bytes pass through undecoded."""
     partial = b""
     with source:
@@ -20,12 +24,12 @@ def copy_lines(source: IO[bytes], target: int, prefix: bytes) -> None:
             *lines, partial = _LINE_END.split(partial + chunk)
             if len(partial) >= _LONGEST_LINE:
                 lines, partial = [*lines, partial], b""
-            _write(target, b"".join(prefix + line + b"\n" for line in lines))
+            write(target, b"".join(prefix + line + b"\n" for line in lines))
     if partial:
-        _write(target, prefix + partial.rstrip(b"\r") + b"\n")
+        write(target, prefix + partial.rstrip(b"\r") + b"\n")
 
 
-def _write(target: int, data: bytes) -> None:
+def write_whole(target: int, data: bytes) -> None:
     with _writing:
         while data:
             try:

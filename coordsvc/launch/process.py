@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from coordsvc.launch.output import copy_lines
+from coordsvc.launch.output import Write, copy_lines
 
 # The guard leads the worker's process group, and kills the group when its input closes. The kernel
 # closes that however the launcher dies, SIGKILL included.
@@ -25,7 +25,9 @@ class StartError(Exception):
 
 
 class WorkerProcess:
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], label: str) -> None:
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], label: str, write: Write
+    ) -> None:
         pipe = subprocess.PIPE
         self._guard = subprocess.Popen(_GUARD, stdin=pipe, stdout=pipe, process_group=0, env={})
         assert self._guard.stdout is not None
@@ -48,7 +50,7 @@ class WorkerProcess:
         prefix = f"[{label}] ".encode()
         self._exit = _in_thread(self._process.wait)
         self._copies = [
-            _in_thread(partial(copy_lines, source, target, prefix))
+            _in_thread(partial(copy_lines, source, target, prefix, write))
             for source, target in ((self._process.stdout, 1), (self._process.stderr, 2))
             if source is not None
         ]

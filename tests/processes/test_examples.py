@@ -19,13 +19,23 @@ def weights(output):
     return json.loads(re.search(r"weights: (.*)", output)[1])
 
 
-def test_the_demo(cli):
-    demo = cli("demo")
-    story = demo.succeeds()
-    assert "task 0 lost: killed by SIGKILL" in demo.err
-    assert story.count("step 60: passed end_loop and checkpoint without worker 0") == 3
-    assert re.search(r"\[task 0\] step \d+: rejoined at begin_loop, as incarnation 2", story)
-    assert float(re.search(r"test accuracy (\S+)", story)[1]) >= 0.95
+def test_the_demo_on_a_terminal(script):
+    demo = script(
+        """
+        import os, pty, sys
+        status = pty.spawn([sys.executable, "-m", "coordsvc", "demo"])
+        sys.exit(os.waitstatus_to_exitcode(status))
+        """,
+        TERM="xterm",
+    )
+    screen = demo.succeeds()
+    assert "task 0 lost: killed by SIGKILL" in screen
+    assert "step 60: running it again, on workers (1, 2, 3)" in screen
+    assert re.search(r"worker 0 +restarting.*\n.*worker 1 +training +shards 0-3", screen)
+    assert re.search(r"\[task 0\] step \d+: rejoined at begin_loop, as incarnation 2", screen)
+    assert re.search(r"worker 0 +training +shards 0-2 +incarnation 2", screen)
+    assert "all 4 workers end with the same weights" in screen
+    assert float(re.search(r"test accuracy (\S+)", screen)[1]) >= 0.95
 
 
 @pytest.mark.parametrize("example", ["train_loop.py", "train_loop_blocking.py"])
