@@ -56,7 +56,7 @@ def measure_sum(client, scratch: str) -> dict:
         assert step.index or (step.sum(ours)[-1], theirs[-1]) == (size, size)
         return state
 
-    train_sync(client, 0, step_fn, 2 * TURNS)
+    train_sync(client, 0, step_fn, 61)
     gloo.destroy_process_group()
     return {name: each[1:] for name, each in times.items()}
 
@@ -167,7 +167,10 @@ def measure_abort(client, scratch: str) -> dict:
 
     _group.DepartureWatch._watch = watch_timed
     for turn in range(2 * TURNS):
-        with suppress(coordsvc_client.JobFinished), coordsvc_client.connect_sync(job=f"{turn}") as own:
+        with (
+            suppress(coordsvc_client.JobFinished),
+            coordsvc_client.connect_sync(job=f"{turn}") as own,
+        ):
             train_sync(own, jnp.ones(16 * MIB), step_fn, turn + 1, start=turn)
     return {"abort": times}
 

@@ -6,9 +6,9 @@ many they are, and all get the same bits, since each total is computed only once
 """
 
 import struct
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import closing
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,12 +16,14 @@ import numpy as np
 from coordsvc_client.jax._buffers import Buffers
 from coordsvc_client.jax._errors import StepAborted
 from coordsvc_client.jax._leaves import HostArray, bytes_of
-from coordsvc_client.jax._links import Link, Patience, await_links
+from coordsvc_client.jax._links import Link, Patience
+from coordsvc_client.jax._senders import InlineSender, ThreadSender
 
 # Large arrays go a block at a time, so that a total is passed on while it is in the CPU's cache.
 _CHUNK_BYTES = 4 << 20
 # A chunk goes in pieces, so that one is on the wire while another is being added.
 _PIECE_BYTES = 1 << 20
+_THREAD_FROM_BYTES = 4 << 20
 _HEADER = struct.Struct("!Q16s")
 _END_OF_STEP = bytes(16)
 
@@ -57,20 +59,22 @@ class Ring:
                 total[...] = array
             return totals
         incoming = self._catch_up(patience)
-        unsent = deque([memoryview(_HEADER.pack(*label))])
+        large = sum(each.nbytes for each in arrays) >= _THREAD_FROM_BYTES
+        sender = (ThreadSender if large else InlineSender)(self.outgoing, patience)
+        sender.queue(memoryview(_HEADER.pack(*label)))
         heard = memoryview(bytearray(_HEADER.size))
-        with np.errstate(all="ignore"):  # Overflow and NaN pass in silence, as they do in JAX.
+        # Overflow and NaN pass in silence, as they do in JAX.
+        with closing(sender), np.errstate(all="ignore"):
             for number, block in enumerate(self._blocks(arrays, totals)):
                 for own, _ in self._pieces(block, 0):
-                    unsent.append(bytes_of(np.asarray(own, _accumulator(own))))
+                    sender.queue(bytes_of(np.asarray(own, _accumulator(own))))
                 if number == 0:
-                    self._pump(unsent, incoming, heard, patience)
+                    sender.fill(heard, incoming)
                     if (theirs := _HEADER.unpack(heard)) != label:
                         raise Disagreement(incoming.peer, finished=theirs[1] == _END_OF_STEP)
-                for due in self._exchange(block, divisor, unsent):
-                    self._pump(unsent, incoming, due, patience)
-        while unsent:
-            self.outgoing.send(unsent.popleft(), patience)
+                for due in self._exchange(block, divisor, sender.queue):
+                    sender.fill(due, incoming)
+            sender.flush()
         return totals
 
     def end_step(self, round_number: int, patience: Patience) -> None:
@@ -103,7 +107,7 @@ class Ring:
         return self.incoming.result()
 
     def _exchange(
-        self, block: _Block, divisor: int, unsent: deque[memoryview]
+        self, block: _Block, divisor: int, pass_on: Callable[[memoryview], None]
     ) -> Iterator[memoryview]:
         """Yields each buffer to be filled from the ring, then queues what is to be passed on."""
         for hop in range(1, self.size):
@@ -118,12 +122,12 @@ class Ring:
                     if partial is not total:
                         total[...] = partial
                     partial = total
-                unsent.append(bytes_of(partial))
+                pass_on(bytes_of(partial))
         for hop in range(self.size - 1):
             for _, total in self._pieces(block, hop):
                 yield bytes_of(total)
                 if hop < self.size - 2:
-                    unsent.append(bytes_of(total))
+                    pass_on(bytes_of(total))
 
     def _blocks(self, arrays: Sequence[HostArray], totals: Sequence[HostArray]) -> Iterator[_Block]:
         """At least one, even of nothing."""
@@ -148,21 +152,6 @@ class Ring:
             for offset in range(start, stop, stride):
                 piece = slice(offset, min(offset + stride, stop))
                 yield array[piece], total[piece]
-
-    def _pump(
-        self, unsent: deque[memoryview], incoming: Link, due: memoryview, patience: Patience
-    ) -> None:
-        """Fills `due`, and sends meanwhile, or the ring would jam once its buffers were full."""
-        assert self.outgoing is not None
-        while due:
-            patience.check()
-            sent = self.outgoing.send_some(unsent[0]) if unsent else 0
-            if sent and (rest := unsent.popleft()[sent:]):
-                unsent.appendleft(rest)
-            received = incoming.receive_some(due)
-            due = due[received:]
-            if not sent and not received:
-                await_links(patience, sending=self.outgoing if unsent else None, receiving=incoming)
 
 
 class Disagreement(Exception):

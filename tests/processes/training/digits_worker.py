@@ -23,7 +23,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import coordsvc_client
-from coordsvc_client.jax import Checkpoints, _copy, _format, _ring, train, train_sync
+from coordsvc_client.jax import Checkpoints, _copy, _format, _senders, train, train_sync
 
 HOME, STEPS, EVERY = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
 TASK = int(os.environ["COORDSVC_TASK_ID"])
@@ -56,7 +56,7 @@ def watch(owner, name, point, nth_call):
 
 
 # Each lies inside its transfer: some of the data has moved by then, and some has not.
-watch(_ring.Ring, "_pump", "mid-sum", 2)
+watch(_senders.InlineSender, "fill", "mid-sum", 2)
 watch(_copy, "empty", "mid-copy-in", 4)
 watch(_copy, "to_host", "mid-copy-out", 4)
 watch(_format, "_checksum", "mid-save", 2)

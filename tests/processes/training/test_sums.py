@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import re
+import threading
 from collections import Counter
 
 import jax
@@ -11,9 +12,10 @@ import numpy as np
 import pytest
 
 from coordsvc_client import InvalidRequest, JobFailed
+from coordsvc_client.jax import StepAborted
 from coordsvc_client.jax._links import Link
 from tests.processes.training.states import spread
-from tests.processes.training.team import ZERO, bits, task_of
+from tests.processes.training.team import ZERO, bits, task_of, until
 
 
 async def each_member(job, action, steps=1, **options):
@@ -106,6 +108,27 @@ async def test_a_total_that_is_kept_is_not_overwritten_by_a_later_one(team):
     kept = [each for each in await each_member(team(2), action, steps=10) if each]
     extremes = [{float(f(part)) for part in each for f in (np.min, np.max)} for each in kept]
     assert extremes == [{2 * index} for index in (0, 0, 3, 3, 6, 6, 9, 9)]
+
+
+@pytest.mark.parametrize("size", [1, 20_000_000])
+async def test_a_departure_aborts_a_sum_although_the_sockets_stay_open(team, size):
+    job, summing, aborted = team(3), set(), []
+
+    async def step_fn(state, step):
+        if task_of(step) == 1:
+            await until(lambda: summing == {0, 2})
+            await job.clients[1].drop_out()
+            await asyncio.Event().wait()
+        summing.add(task_of(step))
+        try:
+            return (await step.sum(np.ones(size, np.int32)))[-1]
+        except StepAborted:
+            aborted.append(task_of(step))
+            raise
+
+    first, _, last = job.start_all(np.int32(0), step_fn, 1)
+    assert (await first, await last, sorted(aborted)) == (2, 2, [0, 2])
+    await until(lambda: "coordsvc-sender" not in [each.name for each in threading.enumerate()])
 
 
 async def test_sums_may_be_awaited_together(team):
