@@ -151,16 +151,14 @@ class GrpcTransport:
             _process.note_peer(numeric)
             self._session.local_host = local_host(numeric) or self._session.local_host
             stream = self._stream = _Stream(self._session, named, numeric, self._metadata)
-        failure = stream.run(timeout)
-        if failure is None:
-            self._last_failure = "the stream ended"
-        elif (code := failure.code()) in _FINAL_CODES:
+        code, details = stream.run(timeout)
+        if code in _FINAL_CODES:
             ours, meaning = _FINAL_CODES[code]
-            self._session.end(Error(ours, f"{named} {meaning} ({failure.details()})"))
+            self._session.end(Error(ours, f"{named} {meaning} ({details})"))
         elif code is grpc.StatusCode.CANCELLED:
             self._last_failure = f"{named} did not answer"
         else:
-            self._last_failure = str(failure.details())
+            self._last_failure = details
         return stream.welcomed
 
 
@@ -181,12 +179,13 @@ class _Stream:
         session.wake = self._wake
         self._channel = open_channel(named, numeric)
         method: Any = self._channel.stream_stream(f"/{wire.SERVICE}/Session")
-        self._call = method(self._batches(session.stream_opened()), metadata=metadata)
+        self._call: Any = method(self._batches(session.stream_opened()), metadata=metadata)
 
     def cancel(self) -> None:
-        self._call.cancel()
+        if (call := self._call) is not None:
+            call.cancel()
 
-    def run(self, welcome_timeout: float) -> grpc.RpcError | None:
+    def run(self, welcome_timeout: float) -> tuple[grpc.StatusCode, str]:
         watchdog = threading.Timer(welcome_timeout, self.cancel)
         watchdog.daemon = True
         watchdog.start()
@@ -204,7 +203,8 @@ class _Stream:
                     self.welcomed = True
                     watchdog.cancel()
         except grpc.RpcError as failure:
-            return failure
+            failure.__traceback__ = None  # It is the call itself, which this would keep alive.
+            return failure.code(), str(failure.details())
         finally:
             watchdog.cancel()
             with self._sending:
@@ -212,7 +212,10 @@ class _Stream:
                 self._session.stream_closed()
             self._wake()
             self._channel.close()
-        return None
+            # The call's finalizer takes a lock. Left until the interpreter exits, it would hang
+            # if one of gRPC's threads had been stopped while holding that.
+            self._call = None
+        return grpc.StatusCode.OK, "the stream ended"
 
     def _wake(self) -> None:
         if self._wakes.empty():  # Reports go on through an outage, and must not pile up here.

@@ -230,3 +230,23 @@ def test_a_forked_child_does_not_keep_a_dead_parent_alive(serve, script):
     finally:
         os.kill(child, signal.SIGKILL)
         eventually(lambda: is_dead(child))
+
+
+def test_no_grpc_call_is_left_for_the_interpreter_s_exit_to_finalize(coordinator, proxy, script):
+    """There it would now and then wait for ever for a lock that a daemon thread died with."""
+    relay = proxy(coordinator.address)
+    source = """
+        import gc, grpc, coordsvc_client
+        gc.disable()
+        with coordsvc_client.connect_sync() as client:
+            print("up")
+            input()
+            client.barrier("after the cut")
+        print(sum(isinstance(each, grpc.Call) for each in gc.get_objects()), "calls")
+    """
+    worker = script(source, **coordinator.variables() | {"COORDSVC_ADDRESS": relay.address})
+    worker.expect("up")
+    relay.cut()
+    eventually(lambda: relay.connections == 2)
+    worker.go_on()
+    assert worker.succeeds() == "up\n0 calls\n"
