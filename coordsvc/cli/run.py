@@ -103,7 +103,9 @@ def _check_sizes(arguments: argparse.Namespace, task_ids: range, num_tasks: int)
         raise Invalid(f"--min-tasks {min_tasks} is more than {size}; give {num_tasks} or less")
     if task_ids.stop > max_tasks:
         remedy = (
-            "raise --max-tasks" if arguments.max_tasks else "give its whole size as --num-tasks"
+            "raise --max-tasks"
+            if arguments.max_tasks
+            else "give the job's --num-tasks and --max-tasks"
         )
         raise Invalid(
             f"the last task id here would be {task_ids[-1]}, but the job's ids end at "

@@ -40,7 +40,7 @@ def _headline(job: JobStatus) -> str:
         parts += [f"round {job.round}", f"step {job.step}"]
     if job.num_tasks:
         sizes = f"min {job.min_tasks}, max {job.max_tasks}"
-        parts.append(f"{job.synced} of {job.num_tasks} tasks synced ({sizes})")
+        parts.append(f"{job.synced} of {max(job.num_tasks, len(job.tasks))} tasks synced ({sizes})")
     line = f"job {job.name!r}: {', '.join(parts)}"
     return f"{line}\n{printable(job.reason)}" if job.reason else line
 

@@ -27,7 +27,7 @@ def check_fit(hello: Hello, task_id: int, sizes: Sizes, how_to_free: str) -> Non
         if given not in (None, declared):
             raise Invalid(
                 f"task {task_id} has {name} = {given}, but job {hello.job!r} has "
-                f"{name} = {declared}; give the same, or {how_to_free}"
+                f"{name} = {declared}; to join it, give the same. For a new job, {how_to_free}"
             )
     if task_id >= sizes.max_tasks:
         raise Invalid(

@@ -48,7 +48,7 @@ def _dispatch(job: Job, call: OpenCall, request: m.Request) -> None:
         case m.GetStatus():
             job.ledger.reply([call], job_status(job))
         case m.DropOut():
-            _drop_out(job, call, "it withdrew, by drop_out() or on joining as its loop ended")
+            _drop_out(job, call, "it withdrew from the round")
         case m.Cancel():
             _cancel(job, call, request)
         case m.NotifyPreemption():

@@ -60,7 +60,7 @@ class WorkerProcess:
         return self._process.pid
 
     def signal(self, number: int) -> None:
-        """Signals its whole group, so that the signal gets through a wrapping shell script."""
+        """Signals its whole group."""
         if self._guard.returncode is None:  # Until the guard is reaped, the group's id is ours.
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._guard.pid, number)
@@ -68,7 +68,11 @@ class WorkerProcess:
             self._process.kill()  # It may have moved to a group of its own.
 
     def ask_to_stop(self, number: int) -> None:
-        self.signal(number)
+        if number == signal.SIGTERM:
+            # Not to its group: it needs its data loaders to finish the step and save.
+            self._process.send_signal(number)
+        else:
+            self.signal(number)
         self.signal(signal.SIGCONT)  # A stopped process would leave the signal pending.
 
     async def wait(self) -> int:

@@ -249,6 +249,25 @@ def test_sigterm_is_passed_on_and_every_worker_sees_its_notice(run):
     assert "restart 1" not in launcher.err
 
 
+def test_sigterm_spares_a_worker_s_data_loaders(run):
+    source = """
+        import multiprocessing, time, coordsvc_client
+        from concurrent.futures import ProcessPoolExecutor
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as loader:
+            loader.submit(abs, 0).result()
+            with coordsvc_client.connect_sync(preemption_signal="SIGTERM") as client:
+                print("up")
+                while not client.preemption_notice:
+                    time.sleep(0.01)
+                print("loaded", loader.submit(abs, -7).result())
+    """
+    launcher = run(source, workers=1)
+    launcher.expect(r"\] up")
+    launcher.signal(signal.SIGTERM)
+    assert launcher.wait() == 128 + signal.SIGTERM
+    assert "loaded 7" in launcher.out
+
+
 def test_ctrl_c_is_passed_on_and_a_second_one_kills(run):
     source = """
         import signal, time
@@ -277,7 +296,7 @@ def test_a_killed_launcher_leaves_no_orphans(run, after_sigterm):
     eventually(lambda: launcher.out.count(".") == 4)
     if after_sigterm:
         launcher.signal(signal.SIGTERM)
-        eventually(lambda: launcher.out.count("ignored") == 4)
+        eventually(lambda: launcher.out.count("ignored") == 2)
     launcher.signal(signal.SIGKILL)
     pids = list(map(int, re.findall(r"pid (\d+)", launcher.out)))
     eventually(lambda: all(map(is_dead, pids)))

@@ -52,7 +52,7 @@ def test_its_arrival_vote_and_payload_are_withdrawn(story):
 def test_an_unsynced_task_is_turned_away_at_once_until_it_is_admitted(story):
     a, b = story.running(2)
     b.drop_out()
-    raised(b.barrier("sync"), Unsynced, "it withdrew, by drop_out()")
+    raised(b.barrier("sync"), Unsynced, "it withdrew from the round")
     assert story.next_round(a).members == (0,)
     raised(b.barrier("sync"), Unsynced)
     story.next_round(b, a)

@@ -84,7 +84,7 @@ def join_at_the_release_that_ends_the_loop(story):
 
 def test_the_loop_ends_only_for_the_sources_and_later_barriers_are_theirs(story):
     a, joining = join_at_the_release_that_ends_the_loop(story)
-    assert story.log[-1].endswith("on joining as its loop ended")
+    assert story.log[-1].endswith("because it withdrew from the round")
     release = a.barrier("export").result
     assert (release.members, release.ok) == ((0,), True)
     a.leave()
