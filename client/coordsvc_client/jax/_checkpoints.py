@@ -58,10 +58,10 @@ class Checkpoints:
         for name, hook in self._hooks.items():
             if not callable(hook):
                 raise InvalidRequest(f"{name} must be a function, not {hook!r:.60}")
-        if (download_fn is None) != (list_fn is None) or (delete_fn and not list_fn):
-            raise InvalidRequest(
-                "list_fn and download_fn go together, and delete_fn needs both; add what is missing"
-            )
+        if (download_fn is None) != (list_fn is None):
+            raise InvalidRequest("list_fn and download_fn go together; add the missing one")
+        if delete_fn is not None and len(self._hooks) < len(given):
+            raise InvalidRequest("delete_fn needs the three other functions; add those, or drop it")
         try:
             import_module("coordsvc_client.jax._storage")  # Now, and not in the middle of a step.
         except ModuleNotFoundError as error:
@@ -83,8 +83,10 @@ class Checkpoints:
 
     def _restore(self, like: Snapshot, wanted: int | None) -> Snapshot:
         storage = self._storage(Runtime())
-        steps = sorted(storage.steps(), reverse=True)
-        for step in (each for each in steps if wanted in (None, each)):
+        tried: set[int] = set()
+        # Listed anew each time, since a live run deletes checkpoints as it makes later ones.
+        while left := [each for each in storage.steps() - tried if wanted in (None, each)]:
+            tried.add(step := max(left))
             try:
                 return storage.load(step, like)
             except Damaged as error:
@@ -92,13 +94,13 @@ class Checkpoints:
         which = "" if wanted is None else f" of step {wanted}"
         raise CheckpointError(
             f"{str(self._directory)!r} has no usable checkpoint{which}; "
-            f"the steps that it lists are {steps[:20]}"
+            f"the steps that it lists are {sorted(storage.steps())[::-1][:20]}"
         )
 
-    def _storage(self, runtime: Runtime) -> "Storage":
+    def _storage(self, runtime: Runtime, seed: int | None = None) -> "Storage":
         from coordsvc_client.jax._storage import Storage
 
-        return Storage(self._directory, self._keep, dict(self._hooks), runtime.call_hook)
+        return Storage(self._directory, self._keep, dict(self._hooks), runtime.call_hook, seed)
 
     def __repr__(self) -> str:
         return f"Checkpoints({str(self._directory)!r}, every={self._every}, keep={self._keep})"

@@ -17,6 +17,10 @@ class Damaged(Exception):
     """This checkpoint cannot be used, though an earlier one may."""
 
 
+class Incomplete(Damaged):
+    """Parts of this copy are missing, and nothing else is wrong with it."""
+
+
 class UploadUnfinished(Damaged):
     """Its writer failed, or died, halfway through the upload."""
 

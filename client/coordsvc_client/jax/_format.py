@@ -5,6 +5,7 @@ itself that it is whole, however it has been shipped.
 """
 
 import json
+import math
 import os
 import re
 import threading
@@ -17,28 +18,34 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
-from coordsvc_client.jax._errors import CheckpointError, Damaged
+from coordsvc_client.jax._errors import CheckpointError, Damaged, Incomplete
 from coordsvc_client.jax._leaves import HostArray, Leaf, to_host
 from coordsvc_client.jax._state import Snapshot, leaves_from_json, leaves_to_json
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
 _ARRAYS = "arrays"
+# Orbax lacks some of the others, and which ones depends on its release, so they are kept as bytes.
+_ORBAX_DTYPES = {
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *("bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
+}
 _orbax = threading.Lock()  # It numbers its operations with a counter that the process shares.
 
 
-def write_copy(folder: Path, state: Snapshot) -> None:
+def write_copy(folder: Path, state: Snapshot, seed: int | None) -> None:
     leaves = state.leaves()
     names = _array_names(leaves)
     folder.mkdir(parents=True)
     (folder / _MANIFEST).touch()
     if names:
-        arrays = {name: to_host(state.values[index]) for index, name in names.items()}
+        arrays = {name: _as_stored(to_host(state.values[index])) for index, name in names.items()}
         with _orbax, ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
             checkpointer.save(folder / _ARRAYS, arrays)
     files = sorted(path for path in (folder / _ARRAYS).rglob("*") if path.is_file())
     contents = {
         "step": state.step,
+        "seed": seed,
         "leaves": leaves_to_json(leaves),
         "arrays": {name: index for index, name in names.items()},
         "files": {path.relative_to(folder).as_posix(): _checksum(path) for path in files},
@@ -63,12 +70,16 @@ def check_copy(folder: Path, step: int) -> dict[str, Any]:
         if manifest["checksum"] != _seal(contents) or contents["step"] != step:
             raise Damaged(f"its {_MANIFEST} has been changed, or is that of another step")
         for name, checksum in contents["files"].items():
+            if (folder / name).stat().st_size < int(checksum.partition(":")[0]):
+                raise Incomplete(f"its file {name} is cut short")
             if _checksum(folder / name) != checksum:
-                raise Damaged(f"its file {name} is cut short or changed")
+                raise Damaged(f"its file {name} has been changed")
     except FileNotFoundError as error:
-        raise Damaged(f"it lacks the file {os.path.relpath(error.filename, folder)}") from None
+        raise Incomplete(f"it lacks the file {os.path.relpath(error.filename, folder)}") from None
+    except json.JSONDecodeError:
+        raise Incomplete(f"its {_MANIFEST} is cut short") from None
     except (ValueError, KeyError, TypeError):
-        raise Damaged(f"its {_MANIFEST} is cut short or changed") from None
+        raise Damaged(f"its {_MANIFEST} has been changed") from None
     return contents
 
 
@@ -79,10 +90,10 @@ def read_copy(folder: Path, contents: dict[str, Any], like: Snapshot) -> Snapsho
 
     def read(index: int) -> HostArray:
         if not arrays:  # Only now, when the leaves are known to fit.
-            with _orbax, ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
-                arrays.update(checkpointer.restore(folder / _ARRAYS, args=_as_numpy(leaves, names)))
+            arrays.update(_restore_arrays(folder, {name: leaves[at] for at, name in names.items()}))
         leaf = leaves[index]
-        return np.asarray(arrays.pop(names[index]), jnp.dtype(leaf.dtype)).reshape(leaf.shape)
+        stored = np.asarray(arrays.pop(names[index]), _stored_form(leaf)[1])
+        return stored.view(jnp.dtype(leaf.dtype)).reshape(leaf.shape)
 
     return like.replaced(
         contents["step"], leaves, f"the checkpoint of step {contents['step']}", read
@@ -101,12 +112,27 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def _as_numpy(leaves: Sequence[Leaf], names: dict[int, str]) -> Any:
-    blanks = {
-        name: np.broadcast_to(np.zeros((), jnp.dtype(leaves[index].dtype)), leaves[index].shape)
-        for index, name in names.items()
-    }
-    return ocp.args.StandardRestore(blanks)
+def _restore_arrays(folder: Path, leaves: dict[str, Leaf]) -> Any:
+    forms = {name: _stored_form(leaf) for name, leaf in leaves.items()}
+    blanks = {name: np.broadcast_to(np.zeros((), dt), shape) for name, (shape, dt) in forms.items()}
+    try:
+        with _orbax, ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
+            return checkpointer.restore(folder / _ARRAYS, args=ocp.args.StandardRestore(blanks))
+    except Exception:
+        if folder.exists():
+            raise
+        raise Damaged("it was deleted while it was being read") from None
+
+
+def _as_stored(array: HostArray) -> HostArray:
+    return array if array.dtype.name in _ORBAX_DTYPES else array.reshape(-1).view(np.uint8)
+
+
+def _stored_form(leaf: Leaf) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    dtype = jnp.dtype(leaf.dtype)
+    if leaf.dtype in _ORBAX_DTYPES:
+        return leaf.shape, dtype
+    return (math.prod(leaf.shape) * dtype.itemsize,), np.dtype(np.uint8)
 
 
 def _array_names(leaves: Sequence[Leaf]) -> dict[int, str]:

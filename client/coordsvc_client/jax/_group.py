@@ -2,51 +2,22 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from contextlib import closing
 from functools import partial
 from typing import Any
 
-from coordsvc_client import CoordinationError
 from coordsvc_client.jax._copy import providers, receive_state, send_state
 from coordsvc_client.jax._errors import StepAborted, describe
 from coordsvc_client.jax._links import Link, Patience
 from coordsvc_client.jax._port import DataPort, Endpoint, Purpose
 from coordsvc_client.jax._ring import Ring
-from coordsvc_client.jax._runtime import resolved_here, spawn
+from coordsvc_client.jax._runtime import spawn
 from coordsvc_client.jax._state import Snapshot
+from coordsvc_client.jax._watch import DepartureWatch
 
 _log = logging.getLogger("coordsvc_client.jax")
-_POLL_INTERVAL = 0.05
-
-
-class DepartureWatch:
-    """One call serves every later round with the same members, so a step pays nothing for it."""
-
-    def __init__(self, rnd: Any) -> None:
-        self.news: str | None = None
-        self._round = rnd
-        self._next_poll = 0.0
-        spawn("coordsvc-departures", self._watch)
-
-    def news_of(self, *task_ids: int) -> str | None:
-        """Like `news`, of these tasks alone. The first departure hides later ones, so it polls."""
-        if self.news is None or time.monotonic() < self._next_poll:
-            return None
-        self._next_poll = time.monotonic() + _POLL_INTERVAL
-        try:
-            gone = set(resolved_here(self._round.wait_departure())).intersection(task_ids)
-        except CoordinationError as error:
-            return str(error)
-        return f"task {min(gone)} has dropped out" if gone else None
-
-    def _watch(self) -> None:
-        try:
-            self.news = f"task {resolved_here(self._round.wait_departure())[0]} has dropped out"
-        except CoordinationError as error:
-            self.news = str(error)
 
 
 class Group:
@@ -56,7 +27,7 @@ class Group:
         self.ring = Ring(rnd.rank, rnd.world_size)
         self._port = port
         self._round = rnd
-        self._watch = watch
+        self.watch = watch
         self._timeout = timeout
         self._me: int = rnd.members[rnd.rank]
         self._offer: Future[Snapshot] = Future()
@@ -83,11 +54,12 @@ class Group:
                 failure = error
         raise failure
 
-    def connect_ring(self, peers: Mapping[int, Endpoint], patience: Patience) -> None:
-        rnd = self._round
-        if rnd.world_size > 1:
-            following = peers[rnd.members[(rnd.rank + 1) % rnd.world_size]]
-            self.ring.outgoing = self._port.dial(following, Purpose.RING, rnd.number, patience)
+    def dial_next(self, peers: Mapping[int, Endpoint]) -> None:
+        rnd, patience = self._round, Patience(self._timeout, lambda: self.watch.news)
+        if (following := next_member(rnd, self._me)) != self._me:
+            self.ring.outgoing = self._port.dial(
+                peers[following], Purpose.RING, rnd.number, patience
+            )
 
     def end_round(self) -> None:
         if not self._round_over.is_set():
@@ -101,7 +73,7 @@ class Group:
 
     def _objection_to_copy(self, provider: int) -> str | None:
         # The step is lost with any member, but the next attempt needs this copy all the same.
-        return self._objection_after_round() or self._watch.news_of(provider, self._me)
+        return self._objection_after_round() or self.watch.news_of(provider, self._me)
 
     def _objection_after_round(self) -> str | None:
         return "the round is over" if self._round_over.is_set() else None
@@ -109,7 +81,7 @@ class Group:
     def _welcome(self, purpose: int, sender: int) -> Callable[[Link], None] | None:
         rnd = self._round
         if purpose == Purpose.RING and sender == rnd.members[rnd.rank - 1]:
-            return None if self.ring.incoming.done() else self.ring.incoming.set_result
+            return None if self.ring.incoming else partial(setattr, self.ring, "incoming")
         if purpose == Purpose.COPY and sender in rnd.joined:
             return self._start_sending
         return None
@@ -128,3 +100,8 @@ class Group:
             _log.warning("could not send the state to %s: %s", link.peer, describe(error))
         finally:
             link.close()
+
+
+def next_member(rnd: Any, task_id: int) -> int:
+    """The one that it sends to in the ring."""
+    return int(rnd.members[(rnd.members.index(task_id) + 1) % rnd.world_size])

@@ -1,5 +1,6 @@
 """One leaf of a state, as a description and plain bytes, and back. Nothing is pickled."""
 
+import inspect
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -94,6 +95,9 @@ def describe_leaf(name: str, value: Any) -> Leaf:
             return Leaf(name, kind, value.dtype.name, value.shape)
     elif type(value) in _PYTHON_TYPES:
         return Leaf(name, "python", type(value).__name__, (), _PYTHON_TYPES[type(value)][0](value))
+    if inspect.iscoroutine(value):
+        value.close()
+        raise InvalidRequest(f"the leaf {name!r} is a call of {value.__qualname__}; await it")
     raise InvalidRequest(
         f"the leaf {name!r} is {value!r:.60}; a state holds only arrays of numbers, PRNG keys, and "
         "Python numbers, str and bytes, so keep anything else outside it"

@@ -32,7 +32,7 @@ _SIGNATURE_BYTES = 32
 _REQUEST = struct.Struct(f"!BQII{_NONCE_BYTES}s")
 # A peer answers within one round trip, so it is the idle callers that are pushed out.
 _MAX_STRANGERS = 128
-_CONNECT_TIMEOUT = 20.0
+_CONNECT_TIMEOUT = 10.0
 
 
 class Purpose(enum.IntEnum):
@@ -79,6 +79,11 @@ class DataPort:
     def open_for(self, round_number: int, welcome: Welcome) -> None:
         with self._lock:
             self._open_for = (round_number, welcome)
+
+    def await_admissions(self) -> None:
+        """When this returns, every caller that has had its answer has been taken."""
+        with self._lock:
+            pass
 
     def refuse_all(self) -> None:
         """When this returns, the last round's `welcome` is not in use, and never will be."""

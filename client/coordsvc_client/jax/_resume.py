@@ -1,7 +1,7 @@
 """Finds the checkpoint that a cold job goes on from."""
 
 import logging
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from coordsvc_client.jax._errors import CheckpointError, Damaged, UploadUnfinished
 from coordsvc_client.jax._state import Snapshot
@@ -11,33 +11,39 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("coordsvc_client.jax")
 
+Unusable = Literal["unfinished", "doubtful"]
+
 
 class Resumer:
     """Every worker lists the storage, and only the one that becomes the source reads from it."""
 
-    def __init__(self, storage: "Storage", unusable: set[int]) -> None:
+    def __init__(self, storage: "Storage", unfinished: set[int]) -> None:
         self._storage = storage
-        self._unusable = unusable
+        self._unfinished = unfinished
+        self._doubtful: set[int] = set()
+        """Passed over, though they may be good after all, or be mended."""
         self._candidates: list[int] = []
 
     def latest_step(self) -> int:
-        self._candidates = sorted(self._storage.steps() - self._unusable)
+        self._candidates = sorted(self._storage.steps() - self._unfinished - self._doubtful)
         return max(self._candidates, default=0)
 
-    def restore(self, step: int, held: Snapshot) -> Snapshot | None:
-        """None if the job must fall back on something earlier."""
+    def restore(self, step: int, held: Snapshot) -> Snapshot | Unusable:
         try:
             restored = self._storage.load(step, held)
         except Damaged as error:
             problem = f"the checkpoint of step {step} cannot be used: {error}"
-            # A kill explains an unfinished upload. Anything else may yet be mended.
-            if not (held.step or step > self._candidates[0] or isinstance(error, UploadUnfinished)):
+            verdict: Unusable = "unfinished" if isinstance(error, UploadUnfinished) else "doubtful"
+            self.pass_over(step, verdict)
+            if self._doubtful and not held.step and step == self._candidates[0]:
                 raise CheckpointError(
-                    f"{problem}. There is no earlier one; mend the storage, or delete this "
-                    "checkpoint to train from the beginning"
+                    f"{problem}. There is no earlier one; mend the storage, or delete the "
+                    f"checkpoints of steps {sorted(self._doubtful)} to train from the beginning"
                 ) from error.__cause__
             _log.warning("%s; falling back on an earlier state", problem)
-            self._unusable.add(step)
-            return None
+            return verdict
         _log.info("resumed from the checkpoint of step %d", step)
         return restored
+
+    def pass_over(self, step: int, verdict: Unusable) -> None:
+        (self._unfinished if verdict == "unfinished" else self._doubtful).add(step)

@@ -10,7 +10,13 @@ from coordsvc_client import JobFailed, JobStatus
 from coordsvc_client.jax._runtime import resolved
 
 _KEY = "coordsvc.jax/retries"
+_PAUSE_KEY = "coordsvc.jax/last round left to a preemption"
 _STEPS_REMEMBERED = 32
+
+
+async def note_preemption(client: Any, rnd: Any) -> None:
+    """This round runs no step, so the next one is no retry, even if every worker leaves."""
+    await resolved(client.kv.set(_PAUSE_KEY, b"%d" % rnd.number, overwrite=True))
 
 
 async def count_retry(client: Any, rnd: Any, allowed: int, cause: str) -> None:
@@ -19,6 +25,8 @@ async def count_retry(client: Any, rnd: Any, allowed: int, cause: str) -> None:
     Counts start afresh whenever the job gets further than it has ever been. Until then they add
     up, also across rollbacks to a checkpoint.
     """
+    if await resolved(client.kv.try_get(_PAUSE_KEY)) == b"%d" % (rnd.number - 1):
+        return
     record = json.loads(await resolved(client.kv.try_get(_KEY)) or '{"highest": -1}')
     highest = max(record["highest"], rnd.step, rnd.rolled_back_from or 0)
     counts = dict(record["counts"]) if highest == record["highest"] else {}

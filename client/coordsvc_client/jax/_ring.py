@@ -7,7 +7,6 @@ many they are, and all get the same bits, since each total is computed only once
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
 from contextlib import closing
 
 import jax.numpy as jnp
@@ -38,7 +37,7 @@ class Ring:
         self.rank = rank
         self.size = size
         self.outgoing: Link | None = None
-        self.incoming: Future[Link] = Future()
+        self.incoming: Link | None = None
         self._unread_end: int | None = None
         self._buffers = Buffers()
 
@@ -91,20 +90,18 @@ class Ring:
 
     def close(self) -> None:
         """Ends the neighbours' waits, and theirs in turn."""
-        if self.outgoing is not None:
-            self.outgoing.close()
-        if self.incoming.done():
-            self.incoming.result().close()
+        for link in (self.outgoing, self.incoming):
+            if link is not None:
+                link.close()
 
     def _catch_up(self, patience: Patience) -> Link:
-        if self._unread_end is not None:
-            link, ended, self._unread_end = self.incoming.result(), self._unread_end, None
-            if link.receive(_HEADER.size, patience) != _HEADER.pack(ended, _END_OF_STEP):
+        link, ended, self._unread_end = self.incoming, self._unread_end, None
+        assert link is not None
+        if ended is not None:
+            heard = link.receive(_HEADER.size, patience)
+            if heard != _HEADER.pack(ended, _END_OF_STEP):
                 raise StepAborted(f"{link.peer} left a call of step.sum unfinished")
-        elif not self.incoming.done():
-            what = "the last member of the ring did not connect"
-            patience.wait(lambda seconds: wait([self.incoming], seconds).done, what)
-        return self.incoming.result()
+        return link
 
     def _exchange(
         self, block: _Block, divisor: int, pass_on: Callable[[memoryview], None]

@@ -59,6 +59,10 @@ class Runtime:
         """Calls a user's function, blocking or async, from a background thread."""
         return resolved_here(hook(*arguments))
 
+    def start_call(self, call: Callable[[], Any]) -> Future[Any]:
+        """Makes a call of the client's in the background."""
+        return spawn("coordsvc-call", call)
+
     def for_client(self, function: Callable[[], Coroutine[Any, Any, _T]]) -> Callable[[], Any]:
         """`function` as this kind of client can call it."""
         return lambda: run_now(function())
@@ -73,7 +77,7 @@ class AsyncRuntime(Runtime):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        self._hooks: set[Future[Any]] = set()
+        self._on_loop: set[Future[Any]] = set()
         spawn("coordsvc-train", self._work)
 
     async def offload(self, work: Callable[[], _T]) -> _T:
@@ -86,17 +90,23 @@ class AsyncRuntime(Runtime):
         if not inspect.isawaitable(result):
             return result
         # On the caller's loop, since what an async hook uses, such as an HTTP session, lives there.
-        running = asyncio.run_coroutine_threadsafe(resolved(result), self._loop)
-        self._hooks.add(running)
-        running.add_done_callback(self._hooks.discard)
-        return running.result()
+        return self.start_call(lambda: result).result()
+
+    def start_call(self, call: Callable[[], Any]) -> Future[Any]:
+        async def run() -> Any:
+            return await call()
+
+        running = asyncio.run_coroutine_threadsafe(run(), self._loop)
+        self._on_loop.add(running)
+        running.add_done_callback(self._on_loop.discard)
+        return running
 
     def for_client(self, function: Callable[[], Coroutine[Any, Any, _T]]) -> Callable[[], Any]:
         return function
 
     def close(self) -> None:
         self._jobs.put(None)
-        for running in list(self._hooks):
+        for running in list(self._on_loop):
             running.cancel()
 
     def _work(self) -> None:

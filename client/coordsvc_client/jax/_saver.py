@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
-from time import monotonic
+from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any
 
 from coordsvc_client import BarrierTimeout, CoordinationError, InvalidRequest, Release
 from coordsvc_client.jax._arguments import or_none
-from coordsvc_client.jax._errors import CheckpointError, describe
+from coordsvc_client.jax._errors import describe
 from coordsvc_client.jax._runtime import Runtime, resolved_here, spawn
 from coordsvc_client.jax._state import Snapshot
 
@@ -23,22 +23,30 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("coordsvc_client.jax")
 
+_TIME_TO_REPORT = 60.0
+_PAUSES_BEFORE_TRIES = (0, 2, 8, 20)
+
 Ballot = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class _Write:
     step: int
-    done: Future[None]
+    saved: Future[None]
+    pruned: Future[None]
     deadline: float
 
     @property
+    def time_left(self) -> float:
+        return max(0, self.deadline - monotonic())
+
+    @property
     def under_way(self) -> bool:
-        return not self.done.done() and monotonic() < self.deadline
+        return not self.pruned.done() and self.time_left > 0
 
     @property
     def succeeded(self) -> bool:
-        return self.done.done() and self.done.exception() is None
+        return self.saved.done() and self.saved.exception() is None
 
 
 class Saver:
@@ -46,8 +54,10 @@ class Saver:
         self, client: Any, storage: "Storage", every: int, timeout: float, runtime: Runtime
     ) -> None:
         self.failed: set[int] = set()
-        """Steps whose checkpoints are known to be incomplete or damaged."""
-        self.saved_step: int | None = None
+        """Steps whose checkpoints are known to be incomplete."""
+        self.saved_step = 0
+        self.handed_over = False
+        """This worker is preempted, and one that stays is saving its state."""
         self._client = client
         self._storage = storage
         self._every = every
@@ -94,6 +104,7 @@ class Saver:
         writers = sorted(ballots, key=unfitness)
         if not last and writers[0] not in rnd.preempted:
             self._start(rnd, "checkpoint", writers[0], state)
+            self.handed_over = self._client.task_id in rnd.preempted
             return
         # No step follows for anyone, so all stay in the round to take over from a failed writer.
         for writer in writers:
@@ -101,18 +112,34 @@ class Saver:
             if await self._runtime.offload(outcome.result):
                 return
 
-    def save_alone(self, state: Snapshot) -> None:
-        """The last resort, for a final state that no round has seen saved."""
-        if state.step and self.saved_step != state.step:
-            problem = self._await_write(self._begin_write(state))
-            if problem is not None:
-                raise CheckpointError(
-                    f"the final checkpoint, of step {state.step}, was not saved: {problem}"
-                )
+    def save_alone(self, state: Snapshot, *, patiently: bool = False) -> str | None:
+        """The last resort, for a state that no round has seen saved. Says what went wrong."""
+        if state.step <= self.saved_step:
+            return None
+        kept = ""
+        for pause in _PAUSES_BEFORE_TRIES if patiently else (0,):
+            sleep(pause)
+            write = self._begin_write(state)
+            if (problem := self._await_write(write)) is None:
+                self.saved_step = state.step
+                return None
+            if not kept and (folder := self._storage.keep_without_upload(state)):
+                kept = f". It is kept in {str(folder)!r}, where a restart will find it"
+                _log.warning("the checkpoint of step %d is not uploaded%s", state.step, kept)
+            if not write.time_left:
+                break
+        return f"{problem}{kept}"
+
+    def note_restored(self, step: int) -> None:
+        if not self._storage.lacks_upload(step):
+            self.saved_step = step
 
     def drain(self, at_most: float) -> None:
         """Waits for what this worker is writing."""
+        deadline = monotonic() + at_most
         wait(list(self._own_saves), or_none(at_most))
+        if (write := self._write) is not None:
+            wait([write.pruned], or_none(min(write.time_left, max(0, deadline - monotonic()))))
 
     def _has(self, step: int) -> bool:
         write = self._write
@@ -132,19 +159,22 @@ class Saver:
     def _begin_write(self, state: Snapshot) -> _Write:
         step, handover = state.step, [state]
 
-        def work() -> None:
-            self._storage.save(step, handover.pop)
-            self._storage.prune(step, set(self.failed), set(self._followed.copy().values()))
+        def prune() -> None:
+            if saved.exception() is None:
+                self._storage.prune(step, failed, set(self._followed.copy().values()))
 
         if self._write is None or not self._has(step):
-            self._write = _Write(step, spawn("coordsvc-writer", work), monotonic() + self._timeout)
+            failed = self.failed.copy()
+            saved = spawn("coordsvc-writer", lambda: self._storage.save(step, handover.pop))
+            pruned = spawn("coordsvc-pruner", prune)
+            self._write = _Write(step, saved, pruned, monotonic() + self._timeout)
         return self._write
 
     def _await_write(self, write: _Write) -> str | None:
         """What went wrong, if anything."""
-        if not wait([write.done], or_none(max(0, write.deadline - monotonic()))).done:
+        if not wait([write.saved], or_none(write.time_left)).done:
             problem = f"it took over {self._timeout:g} s"
-        elif (error := write.done.exception()) is not None:
+        elif (error := write.saved.exception()) is not None:
             problem = describe(error)
         else:
             return None
@@ -159,7 +189,9 @@ class Saver:
         ok = write is None or write.succeeded
         try:
             # The writer keeps to the timeout itself, unless its whole process is stuck.
-            arrival = rnd.side_barrier(name, ok=ok, timeout=or_none(self._timeout * 2))
+            arrival = rnd.side_barrier(
+                name, ok=ok, timeout=or_none(self._timeout + _TIME_TO_REPORT)
+            )
             release: Release = resolved_here(arrival)
         except BarrierTimeout:
             return False
@@ -178,7 +210,7 @@ class Saver:
 
     def _note(self, step: int, *, saved: bool) -> None:
         if saved:
-            self.saved_step = max(step, self.saved_step or 0)
+            self.saved_step = max(step, self.saved_step)
             # The writer has cleared the earlier ones away.
             self.failed -= {each for each in self.failed.copy() if each <= step}
             metrics = {"checkpoint_step": self.saved_step}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 from typing import Any
 
 import jax
@@ -61,10 +61,21 @@ class Snapshot:
                 f"step_fn returned a deleted array as the leaf {name!r}; "
                 "return the result of the call that it was donated to"
             )
+        if new.structure != self.structure and self.structure in new.structure.children():
+            raise InvalidRequest(
+                f"step_fn returned a {type(state).__name__} with the state in it; return the next "
+                "state alone, and give metrics to client.report"
+            )
         if new.structure != self.structure or _types(new.values) != _types(self.values):
             # Found now, and not when the first restarted worker fails to take this state in.
             check_fit(
                 new.leaves(), "what step_fn returned", self.leaves(), "the state it was given"
+            )
+        if new.structure != self.structure:
+            raise InvalidRequest(
+                "step_fn has changed a container's type or a static field of the state, which "
+                "neither a joiner nor a checkpoint would get; keep whatever changes in a leaf. "
+                + _first_difference(str(self.structure), str(new.structure))
             )
         return new
 
@@ -134,6 +145,12 @@ def leaves_from_json(entries: Sequence[dict[str, Any]]) -> list[Leaf]:
         Leaf(each["name"], each["kind"], each["dtype"], tuple(each["shape"]), each["detail"])
         for each in entries
     ]
+
+
+def _first_difference(before: str, after: str) -> str:
+    same = takewhile(lambda pair: pair[0] == pair[1], zip(before, after, strict=False))
+    start = max(0, len(list(same)) - 60)
+    return f"It was ...{before[start:][:120]}..., and is now ...{after[start:][:120]}..."
 
 
 def _types(values: Sequence[Any]) -> list[tuple[Any, ...]]:

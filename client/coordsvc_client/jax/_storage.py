@@ -19,7 +19,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from coordsvc_client.jax._errors import CheckpointError, Damaged, UploadUnfinished, describe
+from coordsvc_client.jax._errors import (
+    CheckpointError,
+    Damaged,
+    Incomplete,
+    UploadUnfinished,
+    describe,
+)
 from coordsvc_client.jax._format import check_copy, flush, read_copy, write_copy
 from coordsvc_client.jax._state import Snapshot
 
@@ -28,6 +34,7 @@ _log = logging.getLogger("coordsvc_client.jax")
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
 _COPY = re.compile(r"copy-[0-9a-f]{16}")
 _DRAFT = re.compile(r"([0-9]+)-[0-9a-f]{16}")
+_NOT_UPLOADED = "not-uploaded"
 
 Hook = Callable[..., Any]
 
@@ -40,6 +47,7 @@ class Storage:
     keep: int | None
     hooks: dict[str, Hook]
     call_hook: Hook
+    seed: int | None = None
 
     def prepare(self) -> None:
         """Finds out now, and not at the first save, whether the directory can be written."""
@@ -63,27 +71,30 @@ class Storage:
         problem: Damaged = Damaged("it is gone")
         for copy in _copies(self._folder(step)):
             try:
-                return read_copy(copy, check_copy(copy, step), like)
+                return self._read(copy, step, like)
             except Damaged as error:
                 problem = error
         if step not in self._remote_steps():
             raise problem
         with self._draft(step) as draft:
             self._call("download_fn", draft, step, fails_with=Damaged)
-            problem = Damaged("download_fn has fetched no copy of it into local_dir")
+            problems: list[Damaged] = []
             for copy in sorted(path for path in draft.rglob("*") if _COPY.fullmatch(path.name)):
                 try:
-                    return read_copy(copy, check_copy(copy, step), like)
+                    return self._read(copy, step, like)
                 except Damaged as error:
-                    problem = UploadUnfinished(f"its upload is incomplete: {error}")
-        raise problem
+                    problems.append(error)
+        if not problems:
+            raise Damaged("its upload holds no copy, or download_fn put none into local_dir")
+        graver = (each for each in problems if not isinstance(each, Incomplete))
+        raise next(graver, UploadUnfinished(f"its upload is incomplete: {problems[0]}"))
 
-    def save(self, step: int, take_state: Callable[[], Snapshot]) -> None:
+    def save(self, step: int, take_state: Callable[[], Snapshot], *, upload: bool = True) -> None:
         """The state is taken, and not passed, so that nothing holds it during the upload."""
         with self._draft(step) as draft:
             copy = draft / f"copy-{secrets.token_hex(8)}"
-            write_copy(copy, take_state())
-            if "upload_fn" in self.hooks:
+            write_copy(copy, take_state(), self.seed)
+            if upload and "upload_fn" in self.hooks:
                 self._call("upload_fn", draft, step)
                 try:
                     check_copy(copy, step)
@@ -92,9 +103,27 @@ class Storage:
                         f"after upload_fn, {error}; it must leave local_dir as it is"
                     ) from None
             self._folder(step).mkdir(exist_ok=True)
+            if not upload:
+                (self._folder(step) / _NOT_UPLOADED).touch()
             copy.rename(self._folder(step) / copy.name)
+        if upload:
+            (self._folder(step) / _NOT_UPLOADED).unlink(missing_ok=True)
         flush(self._folder(step))
         flush(self.directory)
+
+    def keep_without_upload(self, state: Snapshot) -> Path | None:
+        """For a state that would otherwise be lost. Returns its folder, if it could be written."""
+        if "upload_fn" not in self.hooks:
+            return None
+        try:
+            if not _copies(self._folder(state.step)):
+                self.save(state.step, lambda: state, upload=False)
+        except Exception:  # Then it was not the upload that failed, and that has been reported.
+            return None
+        return self._folder(state.step)
+
+    def lacks_upload(self, step: int) -> bool:
+        return (self._folder(step) / _NOT_UPLOADED).exists()
 
     def prune(self, saved: int, failed: Collection[int], under_way: Collection[int]) -> None:
         """Clears away what the checkpoint of step `saved`, which is complete, has made needless."""
@@ -110,8 +139,10 @@ class Storage:
                 found = _DRAFT.fullmatch(draft.name)
                 if found and int(found[1]) < saved and int(found[1]) not in under_way:
                     self._remove(draft)
-            complete = self._local_steps()
-            for step in needless(complete):
+            local = self._local_steps()
+            complete = {step for step in local if not self.lacks_upload(step)}
+            for step in needless(local):
+                (self._folder(step) / _NOT_UPLOADED).unlink(missing_ok=True)
                 for copy in _copies(self._folder(step)):
                     self._remove(copy)
                 with suppress(OSError):  # Users' own files in it stay.
@@ -121,6 +152,12 @@ class Storage:
                     self._call("delete_fn", step)
         except (OSError, CheckpointError) as error:
             _log.warning("old checkpoints stay until the next save: %s", describe(error))
+
+    def _read(self, copy: Path, step: int, like: Snapshot) -> Snapshot:
+        contents = check_copy(copy, step)
+        if None not in (seeds := (contents.get("seed"), self.seed)) and len(set(seeds)) > 1:
+            _log.warning("the checkpoint of step %d had seed %d, and this run has %d", step, *seeds)
+        return read_copy(copy, contents, like)
 
     def _folder(self, step: int) -> Path:
         return self.directory / f"step-{step}"
@@ -151,7 +188,8 @@ class Storage:
             return set()
         listed = self._call("list_fn")
         try:
-            return {int(each) if isinstance(each, str) else operator.index(each) for each in listed}
+            steps = (each for each in listed if not str(each).startswith("."))  # Hidden files.
+            return {int(each) if isinstance(each, str) else operator.index(each) for each in steps}
         except (TypeError, ValueError) as error:
             raise CheckpointError(f"list_fn must return step numbers: {error}") from None
 

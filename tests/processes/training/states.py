@@ -26,7 +26,8 @@ def assorted(seed, devices=8):
         "nnx": nnx.state(layers),
         "keys": [jax.random.key(seed, impl="rbg"), jax.device_put(keys, spread(devices, "x"))],
         "narrow": [
-            jnp.full((3,), seed + 1, each) for each in ("bfloat16", "float8_e4m3fn", "int4")
+            jnp.full((3,), seed + 1, each)
+            for each in ("bfloat16", "float8_e4m3fn", "int4", "uint4")
         ],
         "python": (seed, seed / 3, float("nan"), seed > 0, seed * 1j, f"é{seed}\0", bytes([seed])),
         "generator": random.bit_generator.state,

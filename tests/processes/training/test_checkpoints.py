@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import signal
 import threading
 from pathlib import Path
 
@@ -12,12 +13,12 @@ import numpy as np
 import pytest
 
 from coordsvc_client import InvalidRequest, JobFinished, Preempted
-from coordsvc_client.jax import CheckpointError, Checkpoints, _format
+from coordsvc_client.jax import CheckpointError, Checkpoints, _format, _saver, _storage
 from coordsvc_client.jax._runtime import Runtime
 from coordsvc_client.jax._state import Snapshot
 from tests.processes.harness import PATIENCE
 from tests.processes.training.states import assorted
-from tests.processes.training.team import ZERO, bits, count_shards, counted, task_of, until
+from tests.processes.training.team import ZERO, Team, bits, count_shards, counted, task_of, until
 
 
 class Bucket:
@@ -227,16 +228,55 @@ async def test_another_member_takes_over_from_a_writer_that_hangs(team, local, c
     await until(lambda: not list(local.glob("drafts/*")))
 
 
-@pytest.mark.parametrize(
-    ("upload", "complaint"),
-    [
-        (lambda local_dir, step: 1 / 0, "upload_fn raised ZeroDivisionError"),
-        (lambda local_dir, step: shutil.rmtree(local_dir), "it must leave local_dir as it is"),
-    ],
-)
-async def test_a_run_whose_end_is_not_saved_does_not_succeed(team, local, upload, complaint):
-    with pytest.raises(CheckpointError, match=f"final checkpoint, of step 1.*{complaint}"):
-        await team(1).run(ZERO, count_shards, 1, checkpoints=Checkpoints(local, upload_fn=upload))
+async def test_a_final_upload_is_tried_again_and_its_failure_loses_nothing(
+    team, local, bucket, monkeypatch
+):
+    monkeypatch.setattr(_saver, "_PAUSES_BEFORE_TRIES", (0, 0, 0))
+    tries = []
+    failing = Checkpoints(local, upload_fn=lambda *_: tries.append(1) or 1 / 0)
+    with pytest.raises(CheckpointError, match=r"of step 2.*ZeroDivisionError.* kept in .*step-2"):
+        await team(1).run(ZERO, count_shards, 2, checkpoints=failing)
+    assert len(tries) == 4
+    mended = Checkpoints(local, **bucket.hooks())
+    assert await team(1).run(ZERO, print, 2, checkpoints=mended) == [counted(2)]
+    assert (bucket.steps(), list(local.glob("*/not-uploaded"))) == ([2], [])
+
+
+def test_an_upload_that_moves_the_files_away_has_failed(local):
+    with pytest.raises(CheckpointError, match="it must leave local_dir as it is"):
+        save(Checkpoints(local, upload_fn=lambda local_dir, step: shutil.rmtree(local_dir)), 1)
+    assert steps_in(local) == []
+
+
+async def test_a_checkpoint_counts_before_the_old_ones_are_deleted(team, local, bucket):
+    job, release = team(2), threading.Event()
+    save(Checkpoints(local, **bucket.hooks()), 1)
+    slow = Checkpoints(
+        local, keep=1, **bucket.hooks(delete_fn=lambda _: release.wait(PATIENCE * 2))
+    )
+    workers = job.start_all(ZERO, count_shards, 2, checkpoints=slow)
+    assert await workers[1] == counted(2)
+    release.set()
+    assert await workers[0] == counted(2)
+
+
+async def test_resuming_with_another_seed_is_remarked_on(team, local, caplog):
+    for steps, seed in ((1, 4), (2, 4), (3, 5)):
+        await team(1).run(ZERO, count_shards, steps, seed=seed, checkpoints=Checkpoints(local))
+    assert caplog.messages == ["the checkpoint of step 2 had seed 4, and this run has 5"]
+
+
+def test_restore_goes_on_to_a_later_checkpoint_if_a_live_run_deletes_its_own(local, monkeypatch):
+    checkpoints, read_copy = Checkpoints(local, keep=1), _storage.read_copy
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        save(checkpoints, 2)
+        return read_copy(*arguments)
+
+    save(checkpoints, 1)
+    monkeypatch.setattr(_storage, "read_copy", overtaken)
+    assert checkpoints.restore(ZERO) == (counted(2), 2)
 
 
 async def test_an_unwritable_directory_is_an_error_before_the_first_step(team, local):
@@ -320,7 +360,7 @@ async def test_an_unfinished_first_upload_means_a_fresh_start(team, local, bucke
         ({"list_fn": lambda: 1 / 0}, "list_fn raised ZeroDivisionError"),
         ({"list_fn": lambda: ["latest"]}, "list_fn must return step numbers"),
         ({"download_fn": lambda *_: 1 / 0}, "download_fn raised ZeroDivisionError"),
-        ({"download_fn": lambda *_: None}, "download_fn has fetched no copy"),
+        ({"download_fn": lambda *_: None}, "download_fn put none into local_dir"),
     ],
 )
 async def test_storage_that_cannot_be_read_never_means_a_fresh_start(
@@ -329,6 +369,22 @@ async def test_storage_that_cannot_be_read_never_means_a_fresh_start(
     save(Checkpoints(tmp_path / "lost", **bucket.hooks()), 1)
     with pytest.raises(CheckpointError, match=complaint):
         await team(1).run(ZERO, print, 2, checkpoints=Checkpoints(local, **bucket.hooks(**hooks)))
+
+
+@pytest.mark.parametrize("fault", ["a flipped bit", "a failed download"])
+async def test_a_doubtful_upload_never_means_a_fresh_start(team, local, bucket, tmp_path, fault):
+    save(Checkpoints(tmp_path / "lost", upload_fn=bucket.upload_half), 2)
+    save(Checkpoints(tmp_path / "lost too", upload_fn=bucket.upload), 50)
+    (bucket.path / ".DS_Store").touch()
+    hooks = bucket.hooks()
+    if fault == "a flipped bit":
+        victim = next(bucket.path.glob("50/*/arrays/d/*"))
+        victim.write_bytes(bytes([(data := victim.read_bytes())[0] ^ 1]) + data[1:])
+    else:
+        download = hooks["download_fn"]
+        hooks["download_fn"] = lambda local_dir, step: 1 / (50 - step) and download(local_dir, step)
+    with pytest.raises(CheckpointError, match=r"delete the checkpoints of steps \[50\]"):
+        await team(1).run(ZERO, print, 51, checkpoints=Checkpoints(local, **hooks))
 
 
 async def test_a_newer_format_or_another_model_is_an_error_and_is_left_alone(team, local):
@@ -357,12 +413,44 @@ async def test_a_notice_saves_the_next_step_and_loses_none(team, local, preempte
             job.clients[task_of(step)].notify_preemption()
         return await count_shards(state, step)
 
-    workers = job.start_all(ZERO, step_fn, 5, checkpoints=checkpoints)
+    workers = job.start_all(ZERO, step_fn, 5, checkpoints=checkpoints, max_retries=0)
     for task_id in preempted:
         with pytest.raises(Preempted):
             await workers[task_id]
     if len(preempted) == 3:
         assert steps_in(local) == [3]
-        workers = job.start_all(ZERO, step_fn, 5, checkpoints=checkpoints)
+        workers = job.start_all(ZERO, step_fn, 5, checkpoints=checkpoints, max_retries=0)
     assert await asyncio.gather(*workers[1:]) == [counted(5)] * 2
     assert (ran, steps_in(local)) == ([0, 1, 2, 3, 4], [3, 5])
+
+
+async def test_a_notice_saves_although_too_few_are_left_for_a_round(team, local):
+    job = team(2, min_tasks=2)
+
+    async def step_fn(state, step):
+        if (task_of(step), step.index) == (1, 7):
+            raise ZeroDivisionError
+        return await count_shards(state, step)
+
+    survivor, victim = job.start_all(ZERO, step_fn, 9, checkpoints=Checkpoints(local))
+    await until(victim.done)
+    await job.until_waiting(0)
+    job.clients[0].notify_preemption()
+    with pytest.raises(Preempted):
+        await survivor
+    assert Checkpoints(local).restore(ZERO) == (counted(7), 7)
+
+
+async def test_a_notice_saves_although_the_coordinator_is_dead(coordinator, local):
+    job = Team(coordinator, "job", {"num_tasks": 1})
+
+    async def step_fn(state, step):
+        if step.index == 7:
+            coordinator.process.signal(signal.SIGKILL)
+            coordinator.process.wait()
+            job.clients[0].notify_preemption()
+        return await count_shards(state, step)
+
+    job.start(0, ZERO, step_fn, 9, checkpoints=Checkpoints(local))
+    await until(lambda: steps_in(local) == [7])
+    await job.stop()

@@ -1,5 +1,6 @@
 """Who may connect to a worker."""
 
+import asyncio
 import os
 import socket
 from contextlib import ExitStack, closing
@@ -7,10 +8,11 @@ from queue import SimpleQueue
 
 import pytest
 
-from coordsvc_client.jax import StepAborted, _trainer
+from coordsvc_client import CoordinationError
+from coordsvc_client.jax import StepAborted, _peers
 from coordsvc_client.jax._links import Patience
 from coordsvc_client.jax._port import DataPort, Purpose
-from tests.processes.harness import PATIENCE
+from tests.processes.harness import NEVER, PATIENCE
 from tests.processes.training.team import ZERO, count_shards, counted
 
 PATIENT = Patience(PATIENCE, lambda: None)
@@ -93,7 +95,55 @@ async def test_it_listens_where_the_coordinator_is_reached_or_it_is_told(
         opened.append(DataPort(*arguments))
         return opened[-1]
 
-    monkeypatch.setattr(_trainer, "DataPort", noting)
+    monkeypatch.setattr(_peers, "DataPort", noting)
     monkeypatch.setenv("COORDSVC_DATA_HOST", variable)
     assert await team(2).run(ZERO, count_shards, 1) == [counted(1)] * 2
     assert [each.endpoint.host for each in opened] == [host] * 2
+
+
+@pytest.fixture
+def refuse(monkeypatch):
+    """Has the calls that `chosen(caller, callee)` picks go to a closed port."""
+    dial = DataPort.dial
+
+    def install(chosen):
+        def diverted(self, peer, *arguments):
+            if chosen(self.endpoint.task_id, peer.task_id):
+                peer = peer._replace(port=closed.getsockname()[1])
+            return dial(self, peer, *arguments)
+
+        monkeypatch.setattr(DataPort, "dial", diverted)
+
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        yield install
+
+
+async def test_a_joiner_that_cannot_be_called_fails_and_the_job_goes_on(team, refuse):
+    job = team(2, max_tasks=3)
+    refuse(lambda caller, callee: callee == 2)
+
+    async def step_fn(state, step):
+        while step.rank == 0 and not joiner.done():
+            if (task := (await job.status()).tasks.get(2)) and task.waiting_at:
+                raise StepAborted("to let it in")
+        return await count_shards(state, step)
+
+    members, joiner = job.start_all(ZERO, step_fn, 1), job.start(2, ZERO, step_fn, 1)
+    with pytest.raises(CoordinationError, match=r"cannot connect to task 2 at .* data_host"):
+        await joiner
+    assert await asyncio.gather(*members) == [counted(1)] * 2
+
+
+async def test_one_refused_call_between_members_costs_one_retry_and_no_timeout(team, refuse):
+    job, refusals = team(3), []
+    refuse(lambda caller, callee: refusals == ["armed"] and not refusals.append(callee))
+
+    async def step_fn(state, step):
+        if (step.rank, step.index) == (0, 1) and not refusals:
+            refusals.append("armed")
+            raise StepAborted("to have the ring made again")
+        return await count_shards(state, step)
+
+    assert await job.run(ZERO, step_fn, 2, step_timeout=NEVER) == [counted(2)] * 3
+    assert (len(refusals), (await job.status()).round) == (2, 5)

@@ -4,6 +4,7 @@ import asyncio
 import re
 import threading
 import traceback
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -15,7 +16,7 @@ from flax import nnx
 
 from coordsvc_client import InvalidRequest, JobFailed, JobFinished, connect, connect_sync
 from coordsvc_client.jax import Checkpoints, StepAborted, train, train_sync
-from tests.processes.harness import NEVER
+from tests.processes.harness import NEVER, eventually
 from tests.processes.training.team import ZERO, count_shards, counted, task_of, until
 
 
@@ -157,6 +158,9 @@ def deleted():
         (lambda: {"w": jnp.zeros(2), "loss": 1.0}, "step_fn returned has the leaf 'loss'"),
         (lambda: {"w": jnp.zeros(3)}, "'w' is float32[3] in what step_fn returned, but float32[2]"),
         (lambda: {"w": jnp.zeros(2, "bfloat16")}, "'w' is bfloat16[2]"),
+        (lambda: ({"w": jnp.zeros(2)}, 1.0), "a tuple with the state in it; return the next state"),
+        (lambda: {"w": asyncio.sleep(0)}, "the leaf 'w' is a call of sleep; await it"),
+        (lambda: OrderedDict(w=jnp.zeros(2)), "a container's type or a static field of the state"),
         (lambda: {"w": print}, "the leaf 'w' is <built-in function print>"),
     ],
 )
@@ -200,6 +204,26 @@ async def test_a_step_with_a_joiner_gets_the_longer_timeout(team):
     assert results == [counted(1)] * 2
 
 
+async def test_a_joiner_keeps_the_longer_timeout_until_it_has_run_a_step(team):
+    job, joiners, options = (
+        team(2, max_tasks=3),
+        [],
+        {"step_timeout": 1, "first_step_timeout": NEVER},
+    )
+
+    async def step_fn(state, step):
+        if (task_of(step), step.index) == (1, 0):
+            joiners.append(job.start(2, ZERO, step_fn, 2, **options))
+            await job.until_waiting(2)
+            job.clients[1].notify_preemption()  # So its first round runs no step.
+        if task_of(step) == 2:
+            await asyncio.sleep(3)
+        return await count_shards(state, step)
+
+    first, _ = job.start_all(ZERO, step_fn, 2, **options)
+    assert await first == await joiners[0] == counted(2)
+
+
 async def test_a_stuck_majority_stops_the_job(team):
     async def step_fn(state, step):
         if task_of(step):
@@ -208,7 +232,7 @@ async def test_a_stuck_majority_stops_the_job(team):
 
     timeouts = {"step_timeout": 0.5, "first_step_timeout": 0.5}
     lonely, *_ = team(3).start_all(ZERO, step_fn, 1, max_retries=1, **timeouts)
-    with pytest.raises(JobFailed, match=r"step 0 has timed out again .* most of the workers"):
+    with pytest.raises(JobFailed, match=r"a step has timed out again .* most of the workers"):
         await lonely
 
 
@@ -298,9 +322,42 @@ def test_train_sync_and_start(shared):
 async def test_a_worker_with_other_settings_is_refused(team, setting):
     job = team(2)
     good = job.start(0, ZERO, count_shards, steps=3, seed=3)
-    with pytest.raises(InvalidRequest, match=f"{setting} is 4 here, but 3 for task 0"):
+    with pytest.raises(InvalidRequest, match=f"{setting} is 4 here, but 3 in the job"):
         await job.start(1, ZERO, count_shards, **{"steps": 3, "seed": 3, setting: 4})
     assert await good == counted(3)
+
+
+async def test_a_joiner_whose_steps_are_long_past_is_refused_and_costs_nothing(team):
+    job = team(1, max_tasks=2)
+
+    async def step_fn(state, step):
+        if step.index == 5:
+            with pytest.raises(InvalidRequest, match="steps is 3 here, but 9 in the job"):
+                await job.start(1, ZERO, step_fn, 3)
+        return await count_shards(state, step)
+
+    assert await job.run(ZERO, step_fn, 9) == [counted(9)]
+    assert (await job.status()).round == 10
+
+
+def test_a_worker_that_comes_and_goes_leaves_no_thread_on_the_others(shared):
+    threads, place = [], {"address": shared.address, "job": "flap", "num_tasks": 1, "max_tasks": 2}
+
+    def visit():
+        with suppress(ZeroDivisionError, JobFinished), connect_sync(task_id=1, **place) as visitor:
+            train_sync(visitor, ZERO, lambda state, step: 1 / 0, 12)
+
+    def step_fn(state, step):
+        if step.world_size == 1 and step.index < 11:
+            threads.append(sum(each.name == "coordsvc-call" for each in threading.enumerate()))
+            pool.submit(visit)
+            eventually(lambda: (task := client.status().tasks.get(1)) and task.waiting_at)
+        return state
+
+    with ThreadPoolExecutor(1) as pool, connect_sync(task_id=0, **place) as client:
+        train_sync(client, ZERO, step_fn, 12)
+    assert len(threads) == 11
+    assert max(threads) < 5
 
 
 @pytest.mark.parametrize(
@@ -330,6 +387,7 @@ async def test_bad_arguments(team, options, complaint):
         ({"keep": 0}, "keep must be from 1"),
         ({"upload_fn": "gsutil"}, "upload_fn must be a function"),
         ({"download_fn": print}, "list_fn and download_fn go together"),
+        ({"delete_fn": print, "list_fn": print, "download_fn": print}, "delete_fn needs the three"),
     ],
 )
 def test_bad_checkpoint_arguments(options, complaint):
