@@ -30,7 +30,9 @@ def parse_addresses(text: str, source: str = "address") -> list[Address]:
     return [parse_address(part, source) for part in parts or [text]]
 
 
-def parse_address(text: str, source: str, *, any_port: bool = False) -> Address:
+def parse_address(
+    text: str, source: str, *, any_port: bool = False, default_port: int = DEFAULT_PORT
+) -> Address:
     def wrong(problem: str) -> Invalid:
         return Invalid(
             f"{source} {text!r} {problem}; write it as host:port, or [::1]:port for IPv6"
@@ -47,7 +49,7 @@ def parse_address(text: str, source: str, *, any_port: bool = False) -> Address:
         host, _, last = rest.rpartition(":")
         if last.isdigit() and _is_ipv6(host):
             raise wrong("may or may not end in a port")
-        return Address(rest, DEFAULT_PORT)
+        return Address(rest, default_port)
     parts = _HOST_PORT.fullmatch(rest)
     if parts is None:
         raise wrong(_why_unsplittable(rest))
@@ -63,7 +65,7 @@ def parse_address(text: str, source: str, *, any_port: bool = False) -> Address:
             raise wrong("has an invalid host name")
     port = parts["port"]
     if port is None:
-        return Address(host, DEFAULT_PORT)
+        return Address(host, default_port)
     lowest = 0 if any_port else 1
     if not (re.fullmatch(r"[0-9]{1,5}", port) and lowest <= int(port) <= 65535):
         raise wrong(f"has no port from {lowest} to 65535")

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from coordsvc.cli import abort, delete, demo, exclude, run, serve, status
-from coordsvc.cli.terminal import printable
 from coordsvc.launch import StartError
 from coordsvc.server import ListenError
 from coordsvc.store import StoreError
+from coordsvc.text import printable
 from coordsvc_client import CoordinationError
 from coordsvc_client._channel import start_grpc
 from coordsvc_proto.checks import Invalid

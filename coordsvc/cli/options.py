@@ -26,6 +26,7 @@ _TIMEOUTS = {
     "job_ttl": (_TIMING.job_ttl, "a job with no client is remembered"),
 }
 _SHORTEST_HEARTBEAT = 0.1
+_HTTP_PORT = 8480
 
 
 def seconds(text: str) -> float:
@@ -63,6 +64,9 @@ def add_server_flags(parser: "argparse._ActionsContainer", listen: str) -> None:
     parser.add_argument(
         "--listen", metavar="ADDRESS", help=f"port 0 takes any free port (default: {listen})"
     )
+    parser.add_argument(
+        "--http-listen", metavar="ADDRESS", help="serve a status page and Prometheus metrics there"
+    )
     for name, (default, meaning) in _TIMEOUTS.items():
         parser.add_argument(
             _flag(name),
@@ -73,7 +77,8 @@ def add_server_flags(parser: "argparse._ActionsContainer", listen: str) -> None:
 
 
 def given_server_flags(arguments: argparse.Namespace) -> list[str]:
-    return [_flag(name) for name in ("listen", *_TIMEOUTS) if getattr(arguments, name) is not None]
+    names = ("listen", "http_listen", *_TIMEOUTS)
+    return [_flag(name) for name in names if getattr(arguments, name) is not None]
 
 
 def make_server(arguments: argparse.Namespace, listen: str, store: Store | None = None) -> Server:
@@ -88,7 +93,10 @@ def make_server(arguments: argparse.Namespace, listen: str, store: Store | None 
         )
     text = listen if arguments.listen is None else arguments.listen
     address = parse_address(text, "--listen", any_port=True)
-    return Server(address, Timing(**values), heartbeat_timeout, store)
+    http = arguments.http_listen
+    if http is not None:
+        http = parse_address(http, "--http-listen", any_port=True, default_port=_HTTP_PORT)
+    return Server(address, Timing(**values), heartbeat_timeout, store, http)
 
 
 def _flag(name: str) -> str:

@@ -6,6 +6,7 @@ import logging
 import signal
 
 from coordsvc.cli import options
+from coordsvc.cli.json_log import log_json_to_stderr
 from coordsvc.cli.terminal import log_to_stderr
 from coordsvc.server import Server, run_event_loop
 from coordsvc.store import StoreError, open_store
@@ -18,6 +19,13 @@ _log = logging.getLogger("coordsvc.server")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_server_flags(parser, DEFAULT_ADDRESS)
     parser.add_argument("--store", default="memory", help="where jobs are kept (only: memory)")
+    parser.add_argument(
+        "--log-format",
+        type=lambda text: text.strip().lower(),
+        choices=("text", "json"),
+        default="text",
+        help="json gives one object a line (default: text)",
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -26,7 +34,10 @@ def main(arguments: argparse.Namespace) -> int:
     except StoreError as error:  # A bad flag. A store that cannot be read fails later, as it loads.
         raise Invalid(str(error)) from None
     server = options.make_server(arguments, DEFAULT_ADDRESS, store)
-    log_to_stderr(beside_workers=False)
+    if arguments.log_format == "json":
+        log_json_to_stderr()
+    else:
+        log_to_stderr(beside_workers=False)
     run_event_loop(_serve(server))
     return 0
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from coordsvc.cli import options
 from coordsvc.cli.status_text import describe_job, list_jobs
-from coordsvc.cli.terminal import printable
+from coordsvc.text import printable
 from coordsvc_client import CoordinationError
 from coordsvc_proto.admin import GetJobRequest, JobList, ListJobsRequest
 from coordsvc_proto.status import JobStatus

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from coordsvc.cli.terminal import printable, table
+from coordsvc.cli.terminal import table
+from coordsvc.text import duration, number, printable
 from coordsvc_proto.status import JobStatus, TaskStatus
 from coordsvc_proto.taskset import TaskSet
 
@@ -27,7 +28,7 @@ def describe_job(job: JobStatus) -> str:
     sections = [_headline(job), _task_table(job), "\n".join(map(printable, notes))]
     if job.metrics:
         rows = [
-            (name, *map(_number, (each.mean, each.min, each.max)), str(each.count))
+            (name, *map(number, (each.mean, each.min, each.max)), str(each.count))
             for name, each in job.metrics.items()
         ]
         sections.append(table([("METRIC", "MEAN", "MIN", "MAX", "TASKS"), *rows]))
@@ -66,21 +67,11 @@ def _task_row(label: str, task: TaskStatus, metrics: list[str]) -> tuple[str, ..
         task.state + "".join(marks),
         str(task.incarnation),
         task.waiting_at or "-",
-        "-" if task.waiting_seconds is None else _duration(task.waiting_seconds),
+        "-" if task.waiting_seconds is None else duration(task.waiting_seconds),
         _or_dash(task.step),
-        *(_number(task.metrics[name]) if name in task.metrics else "-" for name in metrics),
+        *(number(task.metrics[name]) if name in task.metrics else "-" for name in metrics),
         error if len(error) <= _ERROR_WIDTH else error[: _ERROR_WIDTH - 3] + "...",
     )
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.1f}s"
-    return f"{seconds / 60:.0f}m" if seconds < 7200 else f"{seconds / 3600:.1f}h"
-
-
-def _number(value: float) -> str:
-    return f"{value:.6g}"
 
 
 def _or_dash(value: int | None) -> str:

@@ -5,11 +5,7 @@ import sys
 from collections.abc import Sequence
 from io import TextIOBase
 
-
-def printable(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+from coordsvc.text import printable
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -1,11 +1,14 @@
 """The rules, as a state machine: an event and the time go in, and effects come out."""
 
 from coordsvc.core.coordinator import Coordinator
-from coordsvc.core.effects import Effects, LogLine, Refused, Send, Write
+from coordsvc.core.effects import BarrierKind, Effects, LogLine, Refused, Send, Write
 from coordsvc.core.events import Disconnected, Event, Link, Malformed, Received, StreamClosed, Tick
+from coordsvc.core.status import Census
 from coordsvc.core.timing import Timing
 
 __all__ = [
+    "BarrierKind",
+    "Census",
     "Coordinator",
     "Disconnected",
     "Effects",

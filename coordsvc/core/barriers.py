@@ -66,7 +66,8 @@ class Barriers:
         scope, roster = self._context.scope, self._context.roster
         roster.drop(client, because)
         if client.presence is Presence.PRESENT:  # Its loss or leaving has had its own line.
-            scope.log(f"{client} is out of round {roster.round.number}, because {because}")
+            text = f"{client} is out of round {roster.round.number}, because {because}"
+            scope.log("dropped_out", text, client.id)
         self.in_round.on_drop(client)
         self.begin_loop.on_drop(client)
         self.side.on_drop(client, synced_since)
@@ -125,6 +126,6 @@ class Barriers:
             "make every task call the same barriers in the same order",
             waiting=waiting,
         )
-        self._context.scope.log(error.message, warning=True)
+        self._context.scope.log("barrier_mismatch", error.message, warning=True)
         calls = [call for _, _, waits in places for call in waits.values()]
         self._context.ledger.answer(calls, error, void_if_lost=True)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from coordsvc.core.client import Client, OpenCall, Refusal
 from coordsvc.core.gathering import Context, describe_groups
+from coordsvc.core.lateness import note_lateness
 from coordsvc.core.quorum import QuorumGathering
 from coordsvc.core.timers import Timer
 from coordsvc_proto.messages import BeginLoop, Error, ErrorCode, OnTimeout, RoundStarted, StepStale
@@ -149,7 +150,7 @@ class BeginLoopBarrier(QuorumGathering):
         if policy is OnTimeout.EXCLUDE and self.exclude_stragglers(len(self.synced_waits)):
             return
         error = self.timeout_error("raise timeout, or pass on_timeout='exclude'")
-        self.context.scope.log(error.message, warning=True)
+        self.context.scope.log("barrier_timeout", error.message, warning=True)
         self.context.ledger.answer(self.synced_waits.values(), error, void_if_lost=True)
 
     def _fail(self, calls: list[OpenCall]) -> None:
@@ -167,7 +168,7 @@ class BeginLoopBarrier(QuorumGathering):
             "decide on a retry from a Release, so that every member decides alike",
             waiting={self.name: TaskSet.of(self.synced_waits)},
         )
-        self.context.scope.log(error.message, warning=True)
+        self.context.scope.log("barrier_mismatch", error.message, warning=True)
         self.context.ledger.answer(self.synced_waits.values(), error, void_if_lost=True)
 
     def _release(self) -> None:
@@ -177,6 +178,8 @@ class BeginLoopBarrier(QuorumGathering):
         news = self._next_round(joining)
         members = (roster.round.members - news.departed) | news.joined
         self._log_round(news, members)
+        self.note_release("begin_loop", rejoined=len(joining) if roster.round.number else 0)
+        note_lateness(staying, ends_round=True)
         for call in self.waits.values():
             call.client.quorum_wait_began = None
         for call in joining:
@@ -217,13 +220,16 @@ class BeginLoopBarrier(QuorumGathering):
         scope = self.context.scope
         where = f"round {news.number}, step {news.step}"
         if news.sole_source is not None:
-            scope.log(f"{where} starts with {members}, from the state of task {news.sole_source}")
+            scope.log(
+                "started",
+                f"{where} starts with {members}, from the state of task {news.sole_source}",
+            )
         elif news.joined:
-            scope.log(f"{news.joined} rejoined at begin_loop; {where} has {members}")
+            scope.log("rejoined", f"{news.joined} rejoined at begin_loop; {where} has {members}")
         elif news.departed:
-            scope.log(f"{news.departed} left out; {where} has {members}")
+            scope.log("left_out", f"{news.departed} left out; {where} has {members}")
         if news.step < self.context.roster.round.step:
-            scope.log(f"rolled back from step {news.rolled_back_from}", warning=True)
+            scope.log("rolled_back", f"rolled back from step {news.rolled_back_from}", warning=True)
 
 
 def _preempted(client: Client) -> Error:

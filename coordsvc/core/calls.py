@@ -113,7 +113,7 @@ def _notify(job: Job, call: OpenCall) -> None:
     if not client.notified:
         client.notified = True
         job.roster.save(client)
-        job.scope.log(f"{client} has a preemption notice")
+        job.scope.log("preemption_notice", f"{client} has a preemption notice", client.id)
         job.barriers.begin_loop.on_notice(client)
     job.ledger.reply([call], m.Done())
 

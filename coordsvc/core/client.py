@@ -57,6 +57,8 @@ class Client(ClientRecord):
     """Its call at begin_loop, or at an in-round or set-up barrier."""
     quorum_wait_began: float | None = None
     """Since its last round began: when it dropped out, or began to wait for min_tasks."""
+    late_in_round: float = 0.0
+    lateness: float | None = None
     reports: Reports | None = None
     last_report_call: int = 0
 

@@ -10,7 +10,7 @@ from coordsvc.core.events import Disconnected, Event, Link, Malformed, Received,
 from coordsvc.core.job import Job
 from coordsvc.core.records import JobRecord, Record
 from coordsvc.core.recovery import restore_job
-from coordsvc.core.status import job_status, job_summary
+from coordsvc.core.status import Census, job_status, job_summary, take_census
 from coordsvc.core.timing import Timing
 from coordsvc.core.world import Scope, World
 from coordsvc_proto import admin, checks
@@ -39,6 +39,10 @@ class Coordinator:
     def next_deadline(self) -> float:
         """When a `Tick` is next needed; infinity if never."""
         return self._world.timers.next_deadline()
+
+    def census(self) -> Census:
+        """As of the last event."""
+        return take_census(self._jobs.values())
 
     def handle(self, event: Event | admin.Command, now: float) -> Effects:
         world = self._world
@@ -173,7 +177,7 @@ class Coordinator:
     def _forget(self, name: str, fate: str) -> None:
         job = self._jobs.pop(name)
         job.disband(_forgotten(name, fate))
-        job.scope.log(fate)
+        job.scope.log("job_forgotten", fate)
         self._world.effects.writes.append(Write(name, None, None))
 
 

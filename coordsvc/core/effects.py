@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from coordsvc.core.events import Link
 from coordsvc.core.records import Record, RecordKey
 from coordsvc_proto.admin import Reply
 from coordsvc_proto.messages import ServerBody
+
+BarrierKind = Literal["begin_loop", "in_round", "setup", "side"]
 
 
 class Write(NamedTuple):
@@ -26,8 +28,20 @@ class Send(NamedTuple):
 
 class LogLine(NamedTuple):
     job: str
+    event: str
+    """Its kind, for programs. docs/monitoring.md lists them."""
     text: str
+    task_id: int | None = None
     warning: bool = False
+
+
+class Passage(NamedTuple):
+    """A release, for the metrics."""
+
+    kind: BarrierKind
+    waited: float
+    """By the call that waited longest."""
+    rejoined: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,5 +58,6 @@ class Effects:
     """To be stored together or not at all."""
     sends: list[Send] = field(default_factory=list)
     log: list[LogLine] = field(default_factory=list)
+    passages: list[Passage] = field(default_factory=list)
     reply: Reply | Refused | None = None
     """Answers an operator's command."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from coordsvc.core.client import Client, OpenCall, refusal
+from coordsvc.core.effects import BarrierKind, Passage
 from coordsvc.core.ledger import Ledger
 from coordsvc.core.roster import Roster
 from coordsvc.core.timers import Timer
@@ -81,6 +82,14 @@ class Gathering(ABC):
     def held_by_grace(self) -> bool:
         return not self.waits.keys().isdisjoint(self.context.roster.in_grace)
 
+    @property
+    def longest_wait(self) -> float:
+        first = next(iter(self.waits.values()), None)
+        return 0.0 if first is None else self.context.scope.world.now - first.arrived
+
+    def note_release(self, kind: BarrierKind, rejoined: int = 0) -> None:
+        self.context.scope.world.effects.passages.append(Passage(kind, self.longest_wait, rejoined))
+
     def arrived(self) -> TaskSet:
         return TaskSet.of(self.waits)
 
@@ -130,9 +139,8 @@ class Gathering(ABC):
         self._reminder = self.context.scope.after(REMINDER_INTERVAL, self._remind)
 
     def _remind(self) -> None:
-        scope = self.context.scope
-        seconds = scope.world.now - next(iter(self.waits.values())).arrived
-        scope.log(f"after {seconds:.0f} s, {self.explain()}", warning=True)
+        text = f"after {self.longest_wait:.0f} s, {self.explain()}"
+        self.context.scope.log("long_wait", text, warning=True)
         self._remind_later()
 
 

@@ -2,6 +2,7 @@
 
 from coordsvc.core.client import Client, OpenCall, Refusal
 from coordsvc.core.gathering import Ballot, Context, Gathering, check_task_set
+from coordsvc.core.lateness import note_lateness
 from coordsvc.core.records import BarrierKey
 from coordsvc.core.untold import Untold
 from coordsvc_proto import limits
@@ -95,6 +96,8 @@ class _Use(Gathering):
             if self._tasks is not None:
                 departed &= self._tasks
             released = self.ballot.result(None, departed)
+            self.note_release("in_round")
+            note_lateness(self.waits.values())
             self.context.ledger.answer(self.waits.values(), released, void_if_lost=True)
 
     def missing(self) -> TaskSet:
@@ -108,6 +111,6 @@ class _Use(Gathering):
         if self._policy is OnTimeout.EXCLUDE and self.exclude_stragglers(len(self.waits)):
             return
         error = self.timeout_error("raise timeout, or pass on_timeout='exclude'")
-        self.context.scope.log(error.message, warning=True)
+        self.context.scope.log("barrier_timeout", error.message, warning=True)
         self.context.ledger.answer(self.waits.values(), error, void_if_lost=True)
         self._barriers.on_timeout(self._key, error)

@@ -91,7 +91,7 @@ class Job:
         client.grace = self.scope.after(grace, lambda: self.lose(client, cause))
 
     def lose(self, client: Client, cause: str) -> None:
-        self.scope.log(f"{client} lost: {cause}", warning=True)
+        self.scope.log("lost", f"{client} lost: {cause}", client.id, warning=True)
         client.last_error = f"lost: {cause}"
         self._end_grace(client)
         if client.wait is not None:
@@ -117,9 +117,9 @@ class Job:
         presence = _PRESENCE_AFTER[request.reason]
         if presence is Presence.FAILED:
             client.last_error = request.error
-            self.scope.log(f"{client} failed: {request.error}", warning=True)
+            self.scope.log("failed", f"{client} failed: {request.error}", client.id, warning=True)
         else:
-            self.scope.log(f"{client} left, {request.reason.name.lower()}")
+            self.scope.log("left", f"{client} left, {request.reason.name.lower()}", client.id)
         self._retire(client, presence, _LEFT, "it left")
         if presence is Presence.DONE:
             self.roster.note_done(client)
@@ -132,7 +132,7 @@ class Job:
     def fail(self, reason: str) -> None:
         if not self.over:
             self._update(replace(self.record, failure=checks.clip_error(reason)))
-            self.scope.log(f"failed: {reason}", warning=True)
+            self.scope.log("job_failed", f"failed: {reason}", warning=True)
             self.disband(self.end_error())
 
     def disband(self, error: Error) -> None:
@@ -179,7 +179,7 @@ class Job:
         self._end_grace(client)
         if client.presence is Presence.LOST:
             self._set_presence(client, Presence.PRESENT)
-            self.scope.log(f"{client} is back, {client.state}")
+            self.scope.log("reconnected", f"{client} is back, {client.state}", client.id)
             self.barriers.setup.on_return(client)
         return client
 
@@ -203,7 +203,7 @@ class Job:
             self._replace(old, client)
         self.adopt(client)
         self.roster.save(client)
-        self.scope.log(f"{client} joined as incarnation {client.incarnation}")
+        self.scope.log("joined", f"{client} joined as incarnation {client.incarnation}", task_id)
         return client
 
     def _replace(self, old: Client, new: Client) -> None:
@@ -230,7 +230,7 @@ class Job:
         client = _new_client(-seen, seen, replace(hello, metadata=b""))
         self.adopt(client)
         self.roster.save(client)
-        self.scope.log(f"{client} joined")
+        self.scope.log("joined", f"{client} joined")
         return client
 
     def _retire(self, client: Client, presence: Presence, last_word: Error, because: str) -> None:
@@ -274,7 +274,7 @@ class Job:
 
     def _finish(self) -> None:
         self._update(replace(self.record, finished=True))
-        self.scope.log("finished")
+        self.scope.log("job_finished", "finished")
         self.ledger.reply(self.finish_watchers.calls, Done())
         waits = [call for client in self.roster.clients.values() for call in client.calls.values()]
         self.ledger.reply(waits, self.end_error())

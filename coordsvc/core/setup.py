@@ -55,7 +55,7 @@ class SetupBarriers:
             self._mark_passed(calls, record)
         elif not self.full:
             self.full = True
-            self.context.scope.log(self.limit_note(), warning=True)
+            self.context.scope.log("limit_reached", self.limit_note(), warning=True)
         self.context.ledger.answer(calls, released)
 
     def limit_note(self) -> str:
@@ -121,7 +121,8 @@ class _Use(QuorumGathering):
         if self.has_quorum():
             if not self.held_by_grace:
                 released = self.ballot.result(self.arrived())
-                self._barriers.release(self._key, list(self.waits.values()), released)
+                self.note_release("setup")
+            self._barriers.release(self._key, list(self.waits.values()), released)
         elif self.overdue:
             remedy = "start the missing tasks, or raise timeout"
             if self._barriers.full:

@@ -136,6 +136,7 @@ class _Use(Gathering):
             released = self._ballot.result(self.arrived())
             absent = self.arrivals.keys() - self.waits.keys()
             self._barriers.keep_release((self.round, self.name), released, absent)
+            self.note_release("side")
             self.close()
             self.context.ledger.answer(self.waits.values(), released)
 

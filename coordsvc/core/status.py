@@ -1,14 +1,26 @@
 """Describes a job, for people and programs."""
 
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 from coordsvc.core.client import Client, OpenCall
 from coordsvc.core.gathering import Gathering
 from coordsvc.core.job import Job
 from coordsvc.core.reports import Reports, summarize
 from coordsvc_proto.status import JobStatus, TaskStatus
+from coordsvc_proto.taskset import TaskSet
 
 _NO_REPORTS = Reports()
+
+
+@dataclass
+class Census:
+    """All of a coordinator's jobs and clients, by state."""
+
+    jobs: Counter[str] = field(default_factory=Counter)
+    tasks: Counter[str] = field(default_factory=Counter)
+    longest_wait: float = 0.0
 
 
 def job_summary(job: Job) -> JobStatus:
@@ -30,16 +42,39 @@ def job_summary(job: Job) -> JobStatus:
 def job_status(job: Job) -> JobStatus:
     clients = sorted(job.roster.clients.values(), key=lambda client: abs(client.id))
     tasks = [client for client in clients if not client.is_observer]
+    held_up = _held_up(job)
     return replace(
         job_summary(job),
-        tasks={task.id: _client_status(job, task) for task in tasks},
-        observers=tuple(_client_status(job, each) for each in clients if each.is_observer),
+        tasks={task.id: _client_status(job, task, held_up.get(task.id)) for task in tasks},
+        observers=tuple(_client_status(job, each, None) for each in clients if each.is_observer),
         waits=tuple(gathering.explain() for gathering in job.barriers.gatherings()),
         metrics=summarize(task.reports for task in tasks if task.reports),
     )
 
 
-def _client_status(job: Job, client: Client) -> TaskStatus:
+def take_census(jobs: Iterable[Job]) -> Census:
+    census = Census()
+    for job in jobs:
+        census.jobs[job.state] += 1
+        census.tasks.update(client.state for client in job.roster.clients.values())
+        for gathering in job.barriers.gatherings():
+            census.longest_wait = max(census.longest_wait, gathering.longest_wait)
+    return census
+
+
+def _held_up(job: Job) -> dict[int, str]:
+    """For each task that waits at no barrier, the one that has waited longest for it."""
+    idle = TaskSet.of(id_ for id_, each in job.roster.clients.items() if id_ >= 0 and not each.wait)
+    names: dict[int, str] = {}
+    for gathering in sorted(job.barriers.gatherings(), key=lambda each: -each.longest_wait):
+        if blamed := gathering.missing() & idle:
+            name = _place_name(job, next(iter(gathering.waits.values())))
+            names |= dict.fromkeys(blamed, name or "")
+            idle -= blamed
+    return names
+
+
+def _client_status(job: Job, client: Client, holding_up: str | None) -> TaskStatus:
     call = client.wait or next((c for c in client.calls.values() if _place_name(job, c)), None)
     reports = client.reports or _NO_REPORTS
     return TaskStatus(
@@ -53,6 +88,8 @@ def _client_status(job: Job, client: Client) -> TaskStatus:
         step=reports.step,
         metrics=dict(reports.latest),
         history=tuple(reports.history),
+        holding_up=holding_up,
+        lateness_seconds=client.lateness,
     )
 
 

@@ -56,5 +56,8 @@ class Scope:
         """For a record that is harmless if it survives a crash, and not worth a write."""
         self._stale_keys.append(key)
 
-    def log(self, text: str, *, warning: bool = False) -> None:
-        self.world.effects.log.append(LogLine(self.job, text, warning))
+    def log(
+        self, event: str, text: str, client_id: int | None = None, *, warning: bool = False
+    ) -> None:
+        task_id = None if client_id is None or client_id < 0 else client_id
+        self.world.effects.log.append(LogLine(self.job, event, text, task_id, warning))

@@ -6,8 +6,9 @@ import math
 import secrets
 from collections.abc import Callable
 
-from coordsvc.core import Coordinator, Effects, Event, Refused, Send, Tick, Timing
+from coordsvc.core import Census, Coordinator, Effects, Event, Refused, Send, Tick, Timing
 from coordsvc.core.records import Record
+from coordsvc.server.metrics import Metrics
 from coordsvc.store import Store
 from coordsvc_proto import admin
 
@@ -26,6 +27,7 @@ class Engine:
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._core = Coordinator(timing, secrets.token_hex(8), self._loop.time(), stored)
+        self.metrics = Metrics(self._census)
         self._store = store
         self._deliver = deliver
         self._unstored: list[tuple[Effects, _Reply | None]] = []
@@ -46,7 +48,7 @@ class Engine:
             self._crash, self._stopped = error, True
             self._work.set()
             return
-        if effects.writes or effects.sends or effects.log or reply is not None:
+        if effects.writes or effects.sends or effects.log or effects.passages or reply is not None:
             self._unstored.append((effects, reply))
             self._work.set()
         if (deadline := self._core.next_deadline()) < self._alarm_at:
@@ -75,7 +77,8 @@ class Engine:
                 batch, self._unstored = self._unstored, []
                 flushed, self._flushed = self._flushed, []
                 if writes := [write for effects, _ in batch for write in effects.writes]:
-                    await self._store.write(writes)
+                    with self.metrics.store_writes.time():
+                        await self._store.write(writes)
                 for effects, reply in batch:
                     self._publish(effects, reply)
                 for each in flushed:
@@ -91,8 +94,14 @@ class Engine:
             self._deliver(send)
         if reply is not None and effects.reply is not None and not reply.done():
             reply.set_result(effects.reply)
-        for job, text, warning in effects.log:
-            _log.log(logging.WARNING if warning else logging.INFO, "job %r: %s", job, text)
+        self.metrics.count(effects)
+        for line in effects.log:
+            level = logging.WARNING if line.warning else logging.INFO
+            _log.log(level, "job %r: %s", line.job, line.text, extra={"line": line})
+
+    def _census(self) -> Census:
+        self.submit(Tick())
+        return self._core.census()
 
     def _set_alarm(self, deadline: float) -> None:
         if self._alarm is not None:

@@ -16,6 +16,8 @@ from grpc_reflection.v1alpha import reflection
 
 from coordsvc.core import Refused, Timing
 from coordsvc.server.engine import Engine
+from coordsvc.server.http import HttpServer
+from coordsvc.server.routes import respond
 from coordsvc.server.streams import Context, Streams
 from coordsvc.store import MemoryStore, Store
 from coordsvc_client._address import Address
@@ -52,9 +54,12 @@ class Server:
         timing: Timing,
         heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT,
         store: Store | None = None,
+        http_listen: Address | None = None,
     ) -> None:
         self.address = listen
         """Once serving, its port is never 0."""
+        self._http_listen = http_listen
+        self._http: HttpServer | None = None
         self._timing = timing
         self._heartbeat_timeout = heartbeat_timeout
         self._store = store or MemoryStore()
@@ -62,9 +67,11 @@ class Server:
         self._health = health.aio.HealthServicer()
 
     async def __aenter__(self) -> Self:
-        numeric = _bindable(self.address)
+        numeric = _bindable(self.address, "--listen")
         stored = await self._store.load()
         self._engine = Engine(self._timing, self._store, stored, self._streams.deliver)
+        if self._http_listen is not None:
+            await self._serve_http(self._http_listen)
         self._grpc = grpc.aio.server(options=self._options())
         self._add_services()
         port = self.address.port
@@ -78,9 +85,22 @@ class Server:
         await self._grpc.start()
         self._running = asyncio.create_task(self._engine.run())
         _log.info("listening on %s", self.address)
-        if not all(ipaddress.ip_address(each.host).is_loopback for each in numeric):
+        if _is_exposed(numeric):
             _log.warning("anyone who can reach %s can join, read and end its jobs", self.address)
         return self
+
+    async def _serve_http(self, address: Address) -> None:
+        numeric = _bindable(address, "--http-listen")
+        if address.port and address.port == self.address.port:
+            raise ListenError("--listen and --http-listen have the same port; give each its own")
+        self._http = HttpServer(partial(respond, self._engine))
+        try:
+            address = address._replace(port=await self._http.start(numeric))
+        except OSError as error:
+            raise ListenError(f"cannot listen on {address}: {error.strerror}") from None
+        _log.info("the status page is at http://%s/, and metrics at /metrics", address)
+        if _is_exposed(numeric):
+            _log.warning("anyone who can reach %s can read its jobs' status", address)
 
     @property
     def local_address(self) -> Address:
@@ -90,6 +110,8 @@ class Server:
 
     async def __aexit__(self, *_: object) -> None:
         await self._health.enter_graceful_shutdown()
+        if self._http is not None:
+            await self._http.stop()
         # The engine goes first, or it would take the closing of the streams for lost tasks.
         self._running.cancel()
         await asyncio.wait([self._running])
@@ -158,12 +180,16 @@ def _milliseconds(seconds: float) -> int:
     return max(1, round(min(seconds * 1000, _LONGEST_MS)))
 
 
-def _bindable(address: Address) -> list[Address]:
+def _is_exposed(numeric: list[Address]) -> bool:
+    return not all(ipaddress.ip_address(each.host).is_loopback for each in numeric)
+
+
+def _bindable(address: Address, flag: str) -> list[Address]:
     """The numeric addresses to bind. gRPC would not say why it cannot, or settle for some."""
     try:
         candidates = resolve(address)
     except OSError as error:
-        raise ListenError(f"cannot resolve {address.host}: {error}; check --listen") from None
+        raise ListenError(f"cannot resolve {address.host}: {error}; check {flag}") from None
     usable, reason = [], ""
     for each in candidates:
         family = socket.AF_INET6 if ":" in each.host else socket.AF_INET

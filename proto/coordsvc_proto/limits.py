@@ -58,3 +58,7 @@ MAX_MESSAGE_BYTES = 32 * _MIB
 MAX_UNSENT_BYTES = 1 * _MIB
 # Large answers being written at once, to all streams: enough to keep a fast network busy.
 MAX_WRITING_BYTES = 64 * _MIB
+
+# The status page's port: a few browsers and scrapers, whose requests have no body.
+MAX_HTTP_CONNECTIONS = 64
+MAX_HTTP_REQUEST_BYTES = 16 * _KIB

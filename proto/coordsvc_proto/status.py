@@ -45,6 +45,10 @@ class TaskStatus:
     """The last step given with a report."""
     metrics: dict[str, float]
     history: tuple[Sample, ...]
+    holding_up: str | None = None
+    """The barrier that has waited longest for it, unless it is at one itself."""
+    lateness_seconds: float | None = None
+    """A moving average of how far it is behind the first arrival, over a round's barriers."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """What `step_fn` is given."""
 
+import time
 from typing import Any, TypeVar
 
 import jax
@@ -25,6 +26,8 @@ class Attempt:
         self.round = rnd
         self.failure: str | None = None
         self.over = False
+        self.seconds_in_sums = 0.0
+        """Waiting for this member's own arrays does not count."""
         self._ring = ring
         self._runtime = runtime
         self.patience = Patience(patience.timeout, lambda: self.failure or patience.objection())
@@ -61,7 +64,7 @@ class Attempt:
     def _reduce(self, summands: Summands, mean: bool) -> list[HostArray]:
         arrays = summands.flatten()
         self.patience.check()
-        label = (self.round.number, summands.digest)
+        label, began = (self.round.number, summands.digest), time.monotonic()
         try:
             return self._ring.reduce(arrays, self._ring.size if mean else 1, label, self.patience)
         except Disagreement as other:
@@ -73,6 +76,8 @@ class Attempt:
         except StepAborted as error:
             self.give_up(str(error))  # Before a sum that is queued behind this one can start.
             raise
+        finally:
+            self.seconds_in_sums += time.monotonic() - began
 
 
 class StepBase:

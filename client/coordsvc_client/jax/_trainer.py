@@ -41,6 +41,7 @@ from coordsvc_client.jax._step import Attempt, Step, SyncStep, root_key
 _log = logging.getLogger("coordsvc_client.jax")
 
 _SAVE_PATIENCE_AFTER_ERROR = 30.0
+_REPORT_INTERVAL = 2.0
 
 
 class Trainer:
@@ -68,7 +69,7 @@ class Trainer:
         """A member has joined, and has not yet committed a step."""
         self._abort_cause: str | None = None
         """Why the last attempt was aborted, if it was."""
-        self._round_began = self._pause = 0.0
+        self._round_began = self._next_report = self._pause = 0.0
 
     async def run(self) -> Snapshot:
         try:
@@ -216,11 +217,12 @@ class Trainer:
 
     async def _try_step(self, attempt: Attempt) -> Snapshot:
         """The state to adopt, unless the attempt fails."""
-        proposed = self._state
+        proposed, began = self._state, time.monotonic()
         try:
             attempt.patience.check()
             proposed = self._state.succeeded_by(await self._call_step_fn(attempt))
             await attempt.finish(proposed.values)
+            self._report_pace(time.monotonic() - began - attempt.seconds_in_sums)
         except (StepAborted, BaseExceptionGroup) as error:
             if isinstance(error, BaseExceptionGroup) and error.split(StepAborted)[1] is not None:
                 raise
@@ -229,6 +231,13 @@ class Trainer:
         finally:
             attempt.over = True
         return proposed
+
+    def _report_pace(self, seconds: float) -> None:
+        """The coordinator cannot see who is slow, as all wait for that one in the ring."""
+        if (now := time.monotonic()) >= self._next_report and not self._warming_up:
+            self._next_report = now + _REPORT_INTERVAL
+            with suppress(InvalidRequest):  # The program's own metrics may have taken all the room.
+                self._client.report({"compute_seconds": seconds})
 
     async def _call_step_fn(self, attempt: Attempt) -> Any:
         if isinstance(self._runtime, AsyncRuntime):

@@ -224,6 +224,17 @@ async def test_a_joiner_keeps_the_longer_timeout_until_it_has_run_a_step(team):
     assert await first == await joiners[0] == counted(2)
 
 
+async def test_a_member_s_reported_pace_leaves_out_its_wait_for_the_others(team):
+    async def step_fn(state, step):
+        await asyncio.sleep(step.index * step.rank)
+        return await count_shards(state, step)
+
+    job = team(2)
+    await job.run(ZERO, step_fn, 2)
+    quick, slow = (each.metrics["compute_seconds"] for each in (await job.status()).tasks.values())
+    assert quick < 1 <= slow
+
+
 async def test_a_stuck_majority_stops_the_job(team):
     async def step_fn(state, step):
         if task_of(step):
