@@ -55,7 +55,10 @@ class Group:
         raise failure
 
     def dial_next(self, peers: Mapping[int, Endpoint]) -> None:
-        rnd, patience = self._round, Patience(self._timeout, lambda: self.watch.news)
+        rnd, patience = (
+            self._round,
+            Patience(self._timeout, lambda: self._objection_after_round() or self.watch.news),
+        )
         if (following := next_member(rnd, self._me)) != self._me:
             self.ring.outgoing = self._port.dial(
                 peers[following], Purpose.RING, rnd.number, patience
@@ -66,10 +69,6 @@ class Group:
             self._port.refuse_all()
             self._round_over.set()
             self._offer = Future()  # Lets go of that round's state.
-
-    def close(self) -> None:
-        self.end_round()
-        self.ring.close()
 
     def _objection_to_copy(self, provider: int) -> str | None:
         # The step is lost with any member, but the next attempt needs this copy all the same.

@@ -71,7 +71,9 @@ class Peers:
     def disband(self) -> None:
         group, self.group = self.group, None
         if group is not None:
-            group.close()
+            group.end_round()
+            # Not from here: a call or a sum that has been given up may still be using its sockets.
+            self._runtime.defer(group.ring.close)
 
     def close(self) -> None:
         self.disband()

@@ -55,6 +55,10 @@ class Runtime:
         """Runs blocking work. Calls run one at a time, in the order in which they were made."""
         return work()
 
+    def defer(self, work: Callable[[], None]) -> None:
+        """Runs it after all that has been offloaded, cancelled work included, and does not wait."""
+        work()
+
     def call_hook(self, hook: Callable[..., Any], *arguments: Any) -> Any:
         """Calls a user's function, blocking or async, from a background thread."""
         return resolved_here(hook(*arguments))
@@ -84,6 +88,9 @@ class AsyncRuntime(Runtime):
         future: Future[_T] = Future()
         self._jobs.put((future, work))
         return await asyncio.wrap_future(future)
+
+    def defer(self, work: Callable[[], None]) -> None:
+        self._jobs.put((Future(), work))
 
     def call_hook(self, hook: Callable[..., Any], *arguments: Any) -> Any:
         result = hook(*arguments)

@@ -26,14 +26,19 @@ class Attempt:
         self.round = rnd
         self.failure: str | None = None
         self.over = False
+        """Set once it has been finished or has failed. A sum that is still running then ends."""
+        self._returned = False
         self.seconds_in_sums = 0.0
         """Waiting for this member's own arrays does not count."""
         self._ring = ring
         self._runtime = runtime
-        self.patience = Patience(patience.timeout, lambda: self.failure or patience.objection())
+        self.patience = Patience(
+            patience.timeout,
+            lambda: self.failure or ("the step is over" if self.over else patience.objection()),
+        )
 
     async def reduce(self, tree: Any, *, mean: bool) -> Any:
-        if self.over:
+        if self.over or self._returned:
             raise InvalidRequest(
                 f"step {self.round.step} is over; sum with the step that step_fn is given, "
                 "and await every sum before it returns"
@@ -49,7 +54,7 @@ class Attempt:
 
     async def finish(self, values: list[Any]) -> None:
         """Waits until the next state has been computed: a vote for it must not be a promise."""
-        self.over = True
+        self._returned = True
 
         def work() -> None:
             self.patience.check()

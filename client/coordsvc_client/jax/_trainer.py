@@ -192,7 +192,7 @@ class Trainer:
         # The preempted save and leave now, since a whole step might outlast their notice.
         proposed = self._state if rnd.preempted else await self._try_step(attempt)
         if attempt.failure is not None:
-            group.ring.close()
+            self._runtime.defer(group.ring.close)  # Only the ring: a joiner may still be copying.
             timeout = max(0, timeout - attempt.patience.last_wait)
         await self._vote(rnd, proposed, attempt.failure, timeout)
 
