@@ -34,9 +34,10 @@ check-proto: $(OLDEST)/.ready
 		{ echo "$$file is out of date; run make proto"; exit 1; }; \
 	done
 
+# Only what depends on their release, and of the faults at every point of the loop, one point.
 test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/python -m pytest -m "not jax" --ignore tests/simulation \
-		--ignore tests/processes/training $(ARGS)
+	$(OLDEST)/bin/python -m pytest tests/unit tests/scenarios -k "not victim or mid-step" \
+		$(patsubst %,tests/processes/test_%.py,cli client faults protocol worker_process) $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) .ci/check-install
