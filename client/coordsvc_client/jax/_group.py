@@ -55,10 +55,8 @@ class Group:
         raise failure
 
     def dial_next(self, peers: Mapping[int, Endpoint]) -> None:
-        rnd, patience = (
-            self._round,
-            Patience(self._timeout, lambda: self._objection_after_round() or self.watch.news),
-        )
+        rnd = self._round
+        patience = Patience(self._timeout, lambda: self._objection_after_round() or self.watch.news)
         if (following := next_member(rnd, self._me)) != self._me:
             self.ring.outgoing = self._port.dial(
                 peers[following], Purpose.RING, rnd.number, patience

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any
 
@@ -140,6 +141,13 @@ class Saver:
         wait(list(self._own_saves), or_none(at_most))
         if (write := self._write) is not None:
             wait([write.pruned], or_none(min(write.time_left, max(0, deadline - monotonic()))))
+
+    def finish(self) -> None:
+        """After the final checkpoint, whose writer has had to spare any save still under way."""
+        self.drain(float("inf"))
+        if self._write is not None and self._write.step < self.saved_step:
+            prune = partial(self._storage.prune, self.saved_step, self.failed.copy(), ())
+            wait([spawn("coordsvc-pruner", prune)], or_none(self._timeout))
 
     def _has(self, step: int) -> bool:
         write = self._write

@@ -5,7 +5,7 @@
 
 Two rules make any writer harmless, even one that was frozen and wakes up hours later. Nothing is
 ever replaced: two writers of one step make two copies, here and wherever they upload. And a
-checkpoint is deleted only by a writer that has just completed a later one.
+checkpoint is deleted only by a worker that knows a later one to be complete.
 """
 
 import logging
@@ -149,9 +149,16 @@ class Storage:
                     self._folder(step).rmdir()
             if "delete_fn" in self.hooks:
                 for step in needless(self._remote_steps(), set(failed) - complete):
-                    self._call("delete_fn", step)
+                    self._delete_upload(step)
         except (OSError, CheckpointError) as error:
             _log.warning("old checkpoints stay until the next save: %s", describe(error))
+
+    def _delete_upload(self, step: int) -> None:
+        try:
+            self._call("delete_fn", step)
+        except CheckpointError as error:
+            if step in self._remote_steps():  # Else another writer was deleting it too.
+                _log.warning("the upload of step %d stays until the next save: %s", step, error)
 
     def _read(self, copy: Path, step: int, like: Snapshot) -> Snapshot:
         contents = check_copy(copy, step)

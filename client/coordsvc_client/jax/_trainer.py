@@ -122,7 +122,7 @@ class Trainer:
                 raise CheckpointError(
                     f"the final checkpoint, of step {self._state.step}, was not saved: {problem}"
                 )
-            await self._drain(float("inf"))
+            await self._runtime.offload(self._saver.finish)
 
     async def _run_rounds(self) -> None:
         rounds = self._client.loop(

@@ -16,7 +16,7 @@ from coordsvc_client import InvalidRequest, JobFinished, Preempted
 from coordsvc_client.jax import CheckpointError, Checkpoints, _format, _saver, _storage
 from coordsvc_client.jax._runtime import Runtime
 from coordsvc_client.jax._state import Snapshot
-from tests.processes.harness import PATIENCE
+from tests.processes.harness import PATIENCE, eventually
 from tests.processes.training.states import assorted
 from tests.processes.training.team import ZERO, Team, bits, count_shards, counted, task_of, until
 
@@ -258,6 +258,16 @@ async def test_a_checkpoint_counts_before_the_old_ones_are_deleted(team, local, 
     assert await workers[1] == counted(2)
     release.set()
     assert await workers[0] == counted(2)
+
+
+async def test_keep_holds_although_an_earlier_save_ends_after_the_final_one(team, local, bucket):
+    def upload(local_dir, step):
+        eventually(lambda: step == 3 or steps_in(local) == [3])
+        bucket.upload(local_dir, step)
+
+    checkpoints = Checkpoints(local, 2, 1, **bucket.hooks(upload_fn=upload))
+    await team(2).run(ZERO, count_shards, 3, checkpoints=checkpoints)
+    assert steps_in(local) == bucket.steps() == [3]
 
 
 async def test_resuming_with_another_seed_is_remarked_on(team, local, caplog):
