@@ -4,13 +4,15 @@ VENV ?= .venv
 OLDEST ?= .venv-oldest
 PROTO := proto/coordsvc_proto/coordinator.proto
 
-.PHONY: demo test lint format proto check-proto test-oldest test-install clean
+.PHONY: demo set-up test lint format proto check-proto test-oldest test-install clean
 
 demo: $(VENV)/.has-demo
 	$(VENV)/bin/coordsvc demo
 
 test: $(VENV)/.has-examples $(VENV)/.has-test
 	$(VENV)/bin/python -m pytest $(ARGS)
+
+set-up: $(VENV)/.has-examples $(VENV)/.has-test $(VENV)/.has-lint
 
 lint: $(VENV)/.has-examples $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .

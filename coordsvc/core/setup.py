@@ -122,7 +122,7 @@ class _Use(QuorumGathering):
             if not self.held_by_grace:
                 released = self.ballot.result(self.arrived())
                 self.note_release("setup")
-            self._barriers.release(self._key, list(self.waits.values()), released)
+                self._barriers.release(self._key, list(self.waits.values()), released)
         elif self.overdue:
             remedy = "start the missing tasks, or raise timeout"
             if self._barriers.full:

@@ -32,10 +32,12 @@ class Resumer:
         try:
             restored = self._storage.load(step, held)
         except Damaged as error:
+            if self.latest_step() > step:
+                return "unfinished"  # A late writer has saved a later one, and cleared this away.
             problem = f"the checkpoint of step {step} cannot be used: {error}"
             verdict: Unusable = "unfinished" if isinstance(error, UploadUnfinished) else "doubtful"
             self.pass_over(step, verdict)
-            if self._doubtful and not held.step and step == self._candidates[0]:
+            if self._doubtful and not held.step and step <= min(self._candidates, default=step):
                 raise CheckpointError(
                     f"{problem}. There is no earlier one; mend the storage, or delete the "
                     f"checkpoints of steps {sorted(self._doubtful)} to train from the beginning"

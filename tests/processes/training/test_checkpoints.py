@@ -276,7 +276,10 @@ async def test_resuming_with_another_seed_is_remarked_on(team, local, caplog):
     assert caplog.messages == ["the checkpoint of step 2 had seed 4, and this run has 5"]
 
 
-def test_restore_goes_on_to_a_later_checkpoint_if_a_live_run_deletes_its_own(local, monkeypatch):
+@pytest.mark.parametrize("reader", ["restore", "train"])
+async def test_a_reader_goes_on_to_a_later_checkpoint_if_a_writer_deletes_its_own(
+    team, local, monkeypatch, reader
+):
     checkpoints, read_copy = Checkpoints(local, keep=1), _storage.read_copy
 
     def overtaken(*arguments):
@@ -286,7 +289,10 @@ def test_restore_goes_on_to_a_later_checkpoint_if_a_live_run_deletes_its_own(loc
 
     save(checkpoints, 1)
     monkeypatch.setattr(_storage, "read_copy", overtaken)
-    assert checkpoints.restore(ZERO) == (counted(2), 2)
+    if reader == "restore":
+        assert checkpoints.restore(ZERO) == (counted(2), 2)
+    else:
+        assert await team(2).run(ZERO, count_shards, 3, checkpoints=checkpoints) == [counted(3)] * 2
 
 
 async def test_an_unwritable_directory_is_an_error_before_the_first_step(team, local):
