@@ -41,7 +41,7 @@ def cli(python):
 @pytest.fixture
 def serve(cli):
     return lambda *flags, listen="127.0.0.1:0": Coordinator(
-        cli("serve", "--listen", listen, *flags)
+        cli("serve", "--listen", listen, "--store", "memory", *flags)
     )
 
 
@@ -66,6 +66,8 @@ def proxy():
 @pytest.fixture(scope="module")
 def shared():
     """One coordinator for a module's small tests, each of which names its own job."""
-    process = Process(["-m", "coordsvc", "serve", "--listen", "127.0.0.1:0"], {})
+    process = Process(
+        ["-m", "coordsvc", "serve", "--listen", "127.0.0.1:0", "--store", "memory"], {}
+    )
     yield Coordinator(process)
     process.reap()

@@ -80,7 +80,9 @@ class Run:
 
 @pytest.fixture(scope="module")
 def one_worker_s_weights(tmp_path_factory):
-    server = Process(["-m", "coordsvc", "serve", "--listen", "127.0.0.1:0"], {})
+    server = Process(
+        ["-m", "coordsvc", "serve", "--listen", "127.0.0.1:0", "--store", "memory"], {}
+    )
     home = tmp_path_factory.mktemp("alone")
     run = Run(
         home,
