@@ -66,7 +66,8 @@ class Barriers:
             answer = await self._wait(replace(request, round=rnd.news.number, tasks=tasks))
             if isinstance(answer, m.Error) and answer.code is m.ErrorCode.UNSYNCED:
                 rnd.broken = True
-            return rnd.release(self._caller.expect(answer, m.Released, rnd.news.number), tasks)
+            released = self._caller.expect(answer, m.Released, rnd.news.number)
+            return rnd.membership.release(released, tasks)
 
     async def drop_out(self) -> None:
         self._break_round()

@@ -5,6 +5,7 @@ import re
 import signal
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn, ParamSpec
@@ -23,6 +24,9 @@ from coordsvc_client._waiters import AsyncWaiter, BlockingWaiter, Waiter, run_bl
 from coordsvc_proto.checks import Invalid
 from coordsvc_proto.messages import NONCE_BYTES, Hello
 
+if TYPE_CHECKING:
+    from coordsvc_client._probe import Probe
+
 _P = ParamSpec("_P")
 
 
@@ -33,6 +37,7 @@ class _Settings:
     preemption_signal: signal.Signals | None
     connect_timeout: float | None
     token: str | None
+    probe_path: str | None
 
 
 class _Block:
@@ -42,7 +47,7 @@ class _Block:
         self._signal = settings.preemption_signal
         self._new_waiter = new_waiter
         self._settings = settings
-        self._stop_listening: Callable[[], None] = lambda: None
+        self._held = ExitStack()
         self._entered: tuple[Incarnation, GrpcTransport] | None = None
 
     async def enter(self) -> Incarnation:
@@ -55,22 +60,32 @@ class _Block:
             session, settings.addresses, settings.connect_timeout, settings.token
         )
         self._entered = (incarnation, transport)
-        if self._signal is not None:
-            with arguments.checked:
-                self._stop_listening = _signals.listen(self._signal, incarnation.notify_preemption)
-        try:
+        with ExitStack() as held:
+            if self._signal is not None:
+                with arguments.checked:
+                    held.callback(_signals.listen(self._signal, incarnation.notify_preemption))
+            probe = self._open_probe(held)
             await _lifetime.enter(incarnation, transport)
-        except BaseException:
-            self._stop_listening()
-            raise
+            if probe is not None:
+                probe.attach(incarnation.caller)
+            self._held = held.pop_all()
         return incarnation
 
     async def leave(self, error: BaseException | None) -> None:
         assert self._entered is not None
-        try:
+        with self._held:
             await _lifetime.leave(*self._entered, error)
-        finally:
-            self._stop_listening()
+
+    def _open_probe(self, held: ExitStack) -> "Probe | None":
+        settings = self._settings
+        if settings.probe_path is None or settings.hello.task_id is None:
+            return None
+        from coordsvc_client._probe import Probe
+
+        address = ",".join(map(str, settings.addresses))
+        probe = Probe(settings.probe_path, settings.hello, address, self._signal)
+        held.callback(probe.close)
+        return probe
 
 
 def _misuse(hint: str) -> Callable[..., NoReturn]:
@@ -175,6 +190,7 @@ def connect(
             None if preemption_signal is None else _signals.parse_signal(preemption_signal),
             arguments.seconds(connect_timeout, "connect_timeout"),
             _checked_token(environment.text("COORDSVC_TOKEN") if token is None else token),
+            environment.text("COORDSVC_PROBE"),
         )
     return Connection(settings)
 

@@ -57,33 +57,8 @@ class Membership:
     rank: int
     metadata: Mapping[int, bytes]
 
-
-class RoundState:
-    """One round as this client took part in it."""
-
-    def __init__(self, caller: Caller, news: m.RoundStarted, last: "RoundState | None") -> None:
-        self.caller = caller
-        self.news = news
-        self.broken = False
-        """It ended for this task in `Unsynced`, `drop_out()` or a cancelled wait."""
-        self.retry = False
-        self.default_tasks: TaskSet | None = None
-        self.membership: Membership = self._membership(last.membership if last else None)
-
-    @property
-    def sources(self) -> TaskSet:
-        if self.news.sole_source is not None:
-            return TaskSet.of([self.news.sole_source])
-        return self.membership.tasks - self.news.joined
-
-    def release(self, released: m.Released, tasks: TaskSet | None) -> Release:
-        if tasks is None and not released.departed:
-            return make_release(released, self.membership.ids, released.departed)
-        in_set = self.membership.tasks if tasks is None else self.membership.tasks & tasks
-        return make_release(released, tuple(in_set - released.departed), released.departed)
-
-    def _membership(self, last: Membership | None) -> Membership:
-        news = self.news
+    @staticmethod
+    def of(news: m.RoundStarted, last: "Membership | None", task_id: int | None) -> "Membership":
         known: Mapping[int, bytes] = {}
         if news.members is not None:
             tasks = news.members
@@ -95,8 +70,37 @@ class RoundState:
         ids = tuple(tasks)
         metadata = {id_: known.get(id_, b"") for id_ in ids}
         metadata |= dict.fromkeys(news.joined, b"") | news.metadata
-        rank = ids.index(self.caller.session.hello.task_id)
-        return Membership(tasks, ids, rank, MappingProxyType(metadata))
+        return Membership(tasks, ids, ids.index(task_id), MappingProxyType(metadata))
+
+    def sources(self, news: m.RoundStarted) -> TaskSet:
+        if news.sole_source is not None:
+            return TaskSet.of([news.sole_source])
+        return self.tasks - news.joined
+
+    def release(self, released: m.Released, tasks: TaskSet | None) -> Release:
+        if tasks is None and not released.departed:
+            return make_release(released, self.ids, released.departed)
+        in_set = self.tasks if tasks is None else self.tasks & tasks
+        return make_release(released, tuple(in_set - released.departed), released.departed)
+
+
+class RoundState:
+    """One round as this client took part in it."""
+
+    def __init__(self, caller: Caller, news: m.RoundStarted, last: "RoundState | None") -> None:
+        self.caller = caller
+        self.news = news
+        self.broken = False
+        """It ended for this task in `Unsynced`, `drop_out()` or a cancelled wait."""
+        self.retry = False
+        self.default_tasks: TaskSet | None = None
+        self.membership: Membership = Membership.of(
+            news, last.membership if last else None, caller.session.hello.task_id
+        )
+
+    @property
+    def sources(self) -> TaskSet:
+        return self.membership.sources(self.news)
 
 
 class RoundBase:

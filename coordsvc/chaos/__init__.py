@@ -1,1 +1,1 @@
-"""Records what clients asked and were told, and checks that against the guarantees."""
+"""Chaos testing: faults against real processes, a record of what clients saw, and its checkers."""

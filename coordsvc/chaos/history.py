@@ -1,11 +1,28 @@
-"""One job's run, as its clients saw it. All times are on one clock."""
+"""One job's run: what its clients saw, and what was done to them. All times are on one clock."""
 
+import math
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from coordsvc_client import Release
+from coordsvc_proto.taskset import TaskSet
 
-Kind = Literal["connect", "begin_loop", "barrier", "setup", "side", "drop_out", "write", "other"]
+Kind = Literal[
+    "connect",
+    "begin_loop",
+    "barrier",
+    "setup",
+    "side",
+    "drop_out",
+    "write",
+    "other",
+    "leave",
+    "disconnect",
+    "exit",
+]
+BARRIERS: tuple[Kind, ...] = ("begin_loop", "barrier", "setup", "side")
 
 OK = "ok"
 OPEN = "open"
@@ -29,7 +46,7 @@ class RoundView:
 
 @dataclass(slots=True)
 class Operation:
-    """One call."""
+    """One call, or the moment at which a client's connection or life was seen to have ended."""
 
     task: int
     incarnation: int
@@ -38,29 +55,93 @@ class Operation:
     end: float | None = None
     outcome: str = OPEN
     """`OK`, `OPEN`, `CANCELLED`, or the name of an error code."""
+    name: str = ""
+    """The barrier, the kind of request with its key, or the reason for leaving."""
+    error: str = ""
+    step: int | None = None
+    """Of a barrier: its round's step, or the one that `begin_loop` is about to start."""
     use: tuple[int, str, tuple[int, ...] | None, int] | None = None
     """Of a barrier: the round, the name, the task set, and how many uses came before."""
     ok: bool = True
     payload: bytes | None = None
-    excludes: bool = False
-    """Its timeout may drop other tasks out."""
+    excludes_at: float | None = None
+    """When its timeout may drop other tasks out."""
     round: RoundView | None = None
     release: Release | None = None
 
+    @property
+    def ended(self) -> float:
+        return math.inf if self.end is None else self.end
+
     def __str__(self) -> str:
-        what = f"{self.kind} {self.use}" if self.use else self.kind
-        return f"task {self.task}.{self.incarnation}'s {what} at {self.start:.3f}"
+        what = self.kind if self.name in ("", self.kind) else f"{self.kind} {self.name!r}"
+        where = f" in round {self.use[0]}" if self.use and self.use[0] else ""
+        return f"task {self.task}.{self.incarnation}'s {what}{where} at {self.start:.3f}"
+
+
+@dataclass(slots=True)
+class Fault:
+    kind: str
+    tasks: tuple[int, ...]
+    """Those that it struck. Empty if it was aimed at the coordinator, or found no target."""
+    start: float
+    end: float | None = None
+    fired: bool = False
+    """Its effect was seen: a process died or stopped, or traffic was cut or held."""
+    detail: str = ""
+
+    def __str__(self) -> str:
+        whom = f" {TaskSet.of(self.tasks)}" if self.tasks else ""
+        return f"{self.kind}{whom}: {self.detail}" if self.detail else f"{self.kind}{whom}"
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """A line of the coordinator's log, or a worker's exit."""
+
+    time: float
+    event: str
+    message: str
+    task: int | None = None
 
 
 @dataclass(slots=True)
 class History:
+    title: str = ""
+    """The command that repeats the run, or the test's name."""
+    num_tasks: int = 0
+    job_state: str = ""
+    """When the watching stopped."""
+    job_reason: str = ""
+    must_finish: bool = False
+    calm_since: float | None = None
+    """When the faults stopped. None if the job was given no time after that."""
+    stopped_at: float | None = None
+    """When the watching stopped, and what was left was killed."""
+    memory: list[int] = field(default_factory=list)
+    """One coordinator process's size from time to time, in any unit."""
+    memory_allowance: int = 0
+    """How much it may grow by what the job stores in it."""
     operations: list[Operation] = field(default_factory=list)
     """In the order of their start, within each incarnation."""
-    disturbed: set[int] = field(default_factory=set)
-    """The tasks that a fault touched, or that left."""
-    killed: set[tuple[int, int]] = field(default_factory=set)
-    """Task and incarnation: their calls may stay open."""
-    job_is_over: bool = False
-    """After the faults had stopped, and the job was given time."""
-    memory: list[int] = field(default_factory=list)
-    """The coordinator's size at comparable moments, in any unit."""
+    faults: list[Fault] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+
+    def rounds(self) -> dict[int, RoundView]:
+        return {each.round.number: each.round for each in self.operations if each.round}
+
+    def round_starts(self) -> list[tuple[float, RoundView]]:
+        """In order, each with the time at which its first member heard of it."""
+        heard: dict[int, float] = {}
+        for each in self.operations:
+            if each.round is not None:
+                heard[each.round.number] = min(each.ended, heard.get(each.round.number, math.inf))
+        return [(heard[number], view) for number, view in sorted(self.rounds().items())]
+
+
+def by_task(operations: Iterable[Operation]) -> defaultdict[int, list[Operation]]:
+    """Each task's, in the order of their start."""
+    found = defaultdict(list)
+    for each in sorted(operations, key=lambda each: each.start):
+        found[each.task].append(each)
+    return found

@@ -2,6 +2,7 @@
 
 import argparse
 from importlib.util import find_spec
+from pathlib import Path
 
 from coordsvc.cli.terminal import log_to_stderr
 from coordsvc.demo.director import run_demo
@@ -11,7 +12,9 @@ from coordsvc.server import run_event_loop
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    parser.add_argument(
+        "--timeline", type=Path, metavar="FILE", help="write the run there, as HTML"
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -22,4 +25,4 @@ def main(arguments: argparse.Namespace) -> int:
         )
     display = Display()
     log_to_stderr(beside_workers=True, stream=display)
-    return run_event_loop(run_demo(display))
+    return run_event_loop(run_demo(display, arguments.timeline))

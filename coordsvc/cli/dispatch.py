@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from coordsvc.cli import abort, delete, demo, exclude, run, serve, status
+from coordsvc.cli import abort, chaos, delete, demo, exclude, run, serve, status
 from coordsvc.launch import StartError
 from coordsvc.server import ListenError
 from coordsvc.store import StoreError
@@ -16,7 +16,7 @@ from coordsvc_client import CoordinationError
 from coordsvc_client._channel import start_grpc
 from coordsvc_proto.checks import Invalid
 
-_COMMANDS = (serve, run, status, exclude, abort, delete, demo)
+_COMMANDS = (serve, run, status, exclude, abort, delete, demo, chaos)
 
 
 def dispatch(argv: Sequence[str] | None) -> int:

@@ -5,12 +5,15 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import coordsvc_client
 from coordsvc import demo
 from coordsvc.core import Timing
 from coordsvc.demo.display import Display
+from coordsvc.demo.recording import Recording
 from coordsvc.launch import Launcher, Plan
 from coordsvc.server import Server
 from coordsvc_client import Client
@@ -20,7 +23,16 @@ _JOB = "digits"
 _FRAME_SECONDS = 0.1
 
 
-async def run_demo(display: Display) -> int:
+async def run_demo(display: Display, timeline: Path | None) -> int:
+    if timeline is None:
+        return await _run(display, {}, lambda: None)
+    async with Recording(timeline) as recording:
+        exit_status = await _run(display, recording.environment, recording.note_the_kill)
+    display.say(f"the timeline is in {timeline}")
+    return exit_status
+
+
+async def _run(display: Display, environment: dict[str, str], on_kill: Callable[[], None]) -> int:
     started = time.monotonic()
     display.say(
         f"{demo.WORKERS} JAX workers learn handwritten digits for {demo.STEPS} steps, "
@@ -32,14 +44,17 @@ async def run_demo(display: Display) -> int:
         range(demo.WORKERS),
         demo.WORKERS,
         max_restarts=2,
-        environment={"JAX_PLATFORMS": "cpu"},  # Four runtimes would fight over one GPU.
+        environment=environment | {"JAX_PLATFORMS": "cpu"},  # Four would fight over one GPU.
     )
     async with (
         Server(Address("127.0.0.1", 0), Timing()) as server,
         coordsvc_client.connect(str(server.address), job=_JOB, observer=True) as observer,
     ):
         launcher = Launcher(plan, [server.address], display.write_lines)
-        roles = [asyncio.create_task(role(observer, launcher, display)) for role in (_kill, _film)]
+        roles = [
+            asyncio.create_task(_kill(observer, launcher, display, on_kill)),
+            asyncio.create_task(_film(observer, launcher, display)),
+        ]
         try:
             exit_status = await server.run_until(launcher.run())
         finally:
@@ -53,13 +68,16 @@ async def run_demo(display: Display) -> int:
     return exit_status or _verdict(seen, time.monotonic() - started, display)
 
 
-async def _kill(observer: Client, launcher: Launcher, display: Display) -> None:
+async def _kill(
+    observer: Client, launcher: Launcher, display: Display, on_kill: Callable[[], None]
+) -> None:
     with suppress(coordsvc_client.CoordinationError):
         await observer.kv.get(demo.MID_STEP, timeout=None)
         pid = launcher.processes[demo.VICTIM].pid
         display.say(
             f"kill -9 {pid}: that is worker {demo.VICTIM}, in the middle of step {demo.KILL_STEP}"
         )
+        on_kill()
         os.kill(pid, signal.SIGKILL)
 
 

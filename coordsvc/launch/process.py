@@ -59,6 +59,10 @@ class WorkerProcess:
     def pid(self) -> int:
         return self._process.pid
 
+    @property
+    def returncode(self) -> int | None:
+        return self._process.returncode
+
     def signal(self, number: int) -> None:
         """Signals its whole group."""
         if self._guard.returncode is None:  # Until the guard is reaped, the group's id is ours.

@@ -4,7 +4,7 @@ import textwrap
 import pytest
 
 from coordsvc_client._channel import start_grpc
-from tests.processes.harness import Coordinator, Process, Proxy
+from tests.processes.harness import Coordinator, Process, Proxy, Questions
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -46,8 +46,9 @@ def serve(cli):
 
 
 @pytest.fixture
-def coordinator(serve):
-    return serve()
+def coordinator(coordinator):
+    """The plugin's, for tests that block."""
+    return Questions(coordinator.address)
 
 
 @pytest.fixture

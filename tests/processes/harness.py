@@ -109,10 +109,11 @@ class Process:
                 setattr(self, name, getattr(self, name) + line.decode(errors="backslashreplace"))
 
 
-class Coordinator:
-    def __init__(self, process):
-        self.process = process
-        self.address = process.expect(r"listening on (\S+)\n")[1]
+class Questions:
+    """Blocking questions to the coordinator at an address."""
+
+    def __init__(self, address):
+        self.address = address
 
     def status(self, job="job"):
         return status_at(self.address, job)
@@ -135,6 +136,14 @@ class Coordinator:
             "COORDSVC_TASK_ID": str(task_id),
             "COORDSVC_NUM_TASKS": str(num_tasks),
         }
+
+
+class Coordinator(Questions):
+    """For tests of `coordsvc serve` itself, which choose its flags and read its log."""
+
+    def __init__(self, process):
+        super().__init__(process.expect(r"listening on (\S+)\n")[1])
+        self.process = process
 
     def resident_kib(self):
         with suppress(OSError):

@@ -39,24 +39,25 @@ def test_the_demo_on_a_terminal(script):
 
 
 @pytest.mark.parametrize("example", ["train_loop.py", "train_loop_blocking.py"])
-def test_the_loop_through_a_preemption_and_a_latecomer(coordinator, python, tmp_path, example):
-    def start(task_id):
-        variables = coordinator.variables(task_id, 2) | {"COORDSVC_MIN_TASKS": "2"}
-        return python(ROOT / "examples" / example, tmp_path, 1500, **variables)
+async def test_the_loop_through_a_preemption_and_a_latecomer(cluster, tmp_path, example):
+    await cluster.start([sys.executable, ROOT / "examples" / example, tmp_path], 2, min_tasks=2)
+    async with cluster.when(1, before="end_loop", step=20):
+        await cluster.preempt(1)
+    assert await cluster[1].wait() == 1
+    assert cluster[1].output == "preempted: exiting with a failure, to be restarted\n"
+    await cluster.restart(1)
+    await cluster.wait_finished()
+    assert [each.step for each in cluster.rounds if each.preempted] == [21]
+    assert weights(cluster[1].output) == weights(cluster[0].output) == TRUE_WEIGHTS
+    await cluster.restart(1)
+    assert await cluster[1].wait() == 0
+    assert cluster[1].output == "the others have finished the job\n"
 
-    first, second = start(0), start(1)
-    coordinator.await_task(1, state="synced")
-    second.signal(signal.SIGTERM)
-    assert second.wait() == 1
-    assert second.err == "preempted: exiting with a failure, to be restarted\n"
-    assert weights(start(1).succeeds()) == weights(first.succeeds()) == TRUE_WEIGHTS
-    assert start(1).succeeds() == "the others have finished the job\n"
 
-
-def test_the_parameter_server(coordinator, python, cli):
+async def test_the_parameter_server(coordinator, cluster, python):
     server = python(PARAMETER_SERVER, "server", **coordinator.variables())
-    flags = ("-n", 2, "--address", coordinator.address, "--job", "job")
-    cli("run", *flags, "--", sys.executable, PARAMETER_SERVER, "worker").succeeds()
+    await cluster.start([sys.executable, PARAMETER_SERVER, "worker"], 2)
+    await cluster.wait_finished()
     assert weights(server.succeeds()) == TRUE_WEIGHTS
 
 

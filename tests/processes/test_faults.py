@@ -1,198 +1,140 @@
-"""SIGKILL and SIGSTOP against real workers, with the checkers on what the workers saw."""
+"""SIGKILL and SIGSTOP at every point of the loop. The cluster checks the guarantees."""
 
 import json
-import pickle
-import random
 import signal
-from contextlib import suppress
+import sys
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
 
-import coordsvc_client
-from coordsvc.chaos.checkers import violations
-from coordsvc.chaos.history import History
-from tests.processes.harness import eventually, process_state
+pytestmark = pytest.mark.coordsvc(reconnect_grace=0.5, heartbeat_timeout=2, join_timeout=2)
 
 WORKER = Path(__file__).with_name("loop_worker.py")
-TASKS, VICTIM = 3, 0
+STEPS, VICTIM = 8, 0
 FAULT_STEP, REJOIN_STEP = 2, 5
 
-BEFORE_THE_LOOP = ["before set-up", "waiting at data_ready", "after set-up"]
+BEFORE_THE_LOOP = ["before data_ready", "arrives_at data_ready", "after data_ready"]
 IN_THE_LOOP = [
-    "waiting at begin_loop",
-    "in mid-step",
-    "waiting at end_loop",
+    "arrives_at begin_loop",
+    "after begin_loop",
+    "arrives_at end_loop",
     "after end_loop",
-    "in the middle of its save",
-    "after its save",
-    "waiting at checkpoint",
+    f"saving step {FAULT_STEP}",
+    "before checkpoint",
+    "arrives_at checkpoint",
     "after checkpoint",
 ]
-AFTER_THE_LOOP = ["after the loop", "after leaving"]
-either_signal = pytest.mark.parametrize(
-    "fault", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"]
-)
+AFTER_THE_LOOP = ["after begin_loop", "after leaving"]
+either_fault = pytest.mark.parametrize("fault", ["kill", "pause"])
 
 
 class Job:
-    def __init__(self, serve, python, directory):
-        flags = ("--reconnect-grace", 0.5, "--heartbeat-timeout", 2, "--join-timeout", 2)
-        self.coordinator = serve(*flags)
-        self.history = History()
-        self.steps = 8
-        self.point = ""
-        self._python = python
+    def __init__(self, cluster, directory):
+        self._cluster = cluster
         self._directory = directory
+        self._command = [sys.executable, WORKER, directory, STEPS]
 
-    def start(self, task_id, fault=0):
-        return self._python(
-            WORKER,
-            DIRECTORY=str(self._directory),
-            STEPS=str(self.steps),
-            POINT=self.point,
-            SIGNAL=str(int(fault)),
-            **self.coordinator.variables(task_id, TASKS),
-        )
+    async def start(self, *tasks, stall=""):
+        await self._cluster.start(self._command, 3, tasks=tasks, env={"STALL": stall})
 
-    def strike(self, point, fault):
-        """Starts the job, and returns once the fault has been seen to fire."""
-        self.point = point
-        self.history.disturbed.add(VICTIM)
-        self.victim = self.start(VICTIM, fault)
-        self.peers = [self.start(task_id) for task_id in range(1, TASKS)]
-        if point in AFTER_THE_LOOP:
-            self.tell("back")
-        self.victim.expect(f"fault {point}")
-        if fault == signal.SIGKILL:
-            assert self.victim.wait() == -signal.SIGKILL
-            self.history.killed.add((VICTIM, 1))
+    @asynccontextmanager
+    async def started_and_held_at(self, point, step=None):
+        moment, _, barrier = point.partition(" ")
+        if barrier in ("data_ready", "begin_loop", "end_loop", "checkpoint"):
+            held = self._cluster.when(VICTIM, step=step, **{moment: barrier})
+            await self.start(VICTIM, 1, 2)
+            async with held:
+                yield
         else:
-            eventually(lambda: process_state(self.victim.pid) == "T")
-        if point not in AFTER_THE_LOOP:
-            self.tell("struck")
+            await self.start(VICTIM, stall=point)
+            await self.start(1, 2)
+            await self._cluster[VICTIM].expect("stalled")
+            yield
+            (self._directory / "go").touch()
 
-    def revive(self, fault):
-        if fault == signal.SIGKILL:
-            self.victim = self.start(VICTIM)
-        else:
-            self.victim.signal(signal.SIGCONT)
+    async def strike(self, fault):
+        await getattr(self._cluster, fault)(VICTIM)
 
-    def tell(self, key):
-        with coordsvc_client.connect_sync(self.coordinator.address, job="job", observer=True) as us:
-            us.kv.set(key, b"")
+    async def revive(self, fault):
+        await (self._cluster.restart if fault == "kill" else self._cluster.resume)(VICTIM)
 
-    def check(self, workers):
+    async def finish(self):
         """Returns the members of the last round that ran each step."""
-        for worker in workers:
-            worker.succeeds()
-        final = json.loads((self._directory / f"{self.steps}.state").read_text())
-        assert final == list(range(self.steps))
-        for path in self._directory.glob("*.history"):
-            self.history.operations += read_operations(path)
-        self.history.job_is_over = self.coordinator.status().state == "finished"
-        assert violations(self.history) == {}
-        rounds = (each.round for each in self.history.operations if each.round)
-        return {each.step: each.members for each in sorted(rounds, key=lambda each: each.number)}
-
-
-def read_operations(path):
-    latest = {}
-    with path.open("rb") as file, suppress(EOFError, pickle.UnpicklingError):
-        while True:
-            operation = pickle.load(file)
-            latest[operation.kind, operation.start] = operation
-    return latest.values()
+        await self._cluster.wait_finished()
+        assert json.loads((self._directory / f"{STEPS}.state").read_text()) == list(range(STEPS))
+        return {each.step: each.members for each in self._cluster.rounds}
 
 
 @pytest.fixture
-def job(serve, python, tmp_path):
-    return Job(serve, python, tmp_path)
+def job(cluster, tmp_path):
+    return Job(cluster, tmp_path)
 
 
-@either_signal
+@either_fault
 @pytest.mark.parametrize("point", BEFORE_THE_LOOP)
-def test_the_start_waits_for_the_victim(job, point, fault):
-    job.strike(point, fault)
-    lost = job.coordinator.await_task(VICTIM, state="lost")
+async def test_the_start_waits_for_the_victim(job, cluster, point, fault):
+    async with job.started_and_held_at(point):
+        await job.strike(fault)
+    lost = await cluster.wait_for(VICTIM, state="lost")
     assert "disconnected or was silent for --heartbeat-timeout" in lost.last_error
-    assert job.coordinator.status().round == 0
-    job.tell("back")
-    job.revive(fault)
-    members = job.check([job.victim, *job.peers])
-    assert set(members.values()) == {(0, 1, 2)}
+    assert (await cluster.status()).round == 0
+    await job.revive(fault)
+    assert set((await job.finish()).values()) == {(0, 1, 2)}
 
 
-def test_a_set_up_barrier_may_release_before_a_death_is_noticed(job):
-    job.strike("waiting at data_ready", signal.SIGSTOP)
-    job.coordinator.await_task(1, waiting_at="begin_loop")
-    job.victim.signal(signal.SIGKILL)
-    job.history.killed.add((VICTIM, 1))
-    job.tell("back")
-    job.revive(signal.SIGKILL)
-    assert set(job.check([job.victim, *job.peers]).values()) == {(0, 1, 2)}
+@pytest.mark.coordsvc(heartbeat_timeout=600)
+async def test_a_set_up_barrier_may_release_before_a_death_is_noticed(job, cluster):
+    async with job.started_and_held_at("arrives_at data_ready"):
+        await cluster.pause(VICTIM)
+    await cluster.wait_for(1, waiting_at="begin_loop")
+    await cluster.restart(VICTIM)
+    assert set((await job.finish()).values()) == {(0, 1, 2)}
 
 
-@either_signal
+@either_fault
 @pytest.mark.parametrize("point", IN_THE_LOOP)
-def test_the_others_train_on_and_the_victim_rejoins(job, point, fault):
-    job.strike(point, fault)
-    job.coordinator.await_task(1, waiting_at="key back")
-    assert job.coordinator.task(VICTIM).state == "lost"
-    job.revive(fault)
-    job.coordinator.await_task(VICTIM, state="unsynced", waiting_at="begin_loop")
-    job.tell("back")
-    members = job.check([job.victim, *job.peers])
+async def test_the_others_train_on_and_the_victim_rejoins(job, cluster, point, fault):
+    later = cluster.when(1, before="end_loop", step=REJOIN_STEP)
+    async with job.started_and_held_at(point, FAULT_STEP):
+        await job.strike(fault)
+    async with later:
+        assert (await cluster.status()).tasks[VICTIM].state == "lost"
+        await job.revive(fault)
+        await cluster.wait_for(VICTIM, state="unsynced", waiting_at="begin_loop")
+    members = await job.finish()
     assert members[FAULT_STEP - 1] == members[REJOIN_STEP + 1] == (0, 1, 2)
     assert members[REJOIN_STEP - 1] == members[REJOIN_STEP] == (1, 2)
 
 
-@either_signal
+@either_fault
 @pytest.mark.parametrize("point", AFTER_THE_LOOP)
-def test_the_job_finishes_without_the_victim_which_never_trains_alone(job, point, fault):
-    job.strike(point, fault)
-    eventually(lambda: job.coordinator.status().state == "finished")
-    job.revive(fault)
-    job.check([job.victim, *job.peers])
-    assert ("finished by the others" in job.victim.out) == (fault == signal.SIGKILL)
+async def test_the_job_finishes_without_the_victim_which_never_trains_alone(
+    job, cluster, point, fault
+):
+    async with job.started_and_held_at(point, STEPS):
+        await job.strike(fault)
+    await cluster.wait_until(lambda status: status.state == "finished")
+    await job.revive(fault)
+    await job.finish()
+    assert ("finished by the others" in cluster[VICTIM].output) == (fault == "kill")
 
 
-def test_a_frozen_worker_that_wakes_after_its_replacement_is_superseded(job):
-    job.strike("in the middle of its save", signal.SIGSTOP)
-    replacement = job.start(VICTIM)
-    job.coordinator.await_task(VICTIM, incarnation=2)
-    job.victim.signal(signal.SIGCONT)
-    assert job.victim.wait() == 1
-    assert "superseded" in job.victim.err
-    job.tell("back")
-    job.check([replacement, *job.peers])
+async def test_a_frozen_worker_that_wakes_after_its_replacement_is_superseded(job, cluster):
+    later = cluster.when(1, before="end_loop", step=REJOIN_STEP)
+    async with job.started_and_held_at(f"saving step {FAULT_STEP}"):
+        await cluster.pause(frozen := cluster[VICTIM])
+    await job.start(VICTIM)
+    async with later:
+        await cluster.wait_for(VICTIM, incarnation=2)
+        await cluster.resume(frozen)
+        assert await frozen.wait() == 1
+    assert "superseded" in frozen.output
+    await job.finish()
 
 
-def test_random_kills_of_one_or_all(job):
-    chance = random.Random(7)
-    job.steps = 300
-    job.history.disturbed = set(range(TASKS))
-    workers = [job.start(task_id) for task_id in range(TASKS)]
-    for kill in range(12):
-        for task_id in range(TASKS):
-            job.coordinator.await_task(task_id, state="synced")
-        job.history.memory.append(job.coordinator.resident_kib())
-        victims = range(TASKS) if kill % 4 == 3 else [chance.randrange(TASKS)]
-        incarnations = {each: job.coordinator.task(each).incarnation for each in victims}
-        for task_id in victims:
-            workers[task_id].signal(signal.SIGKILL)
-        for task_id, incarnation in incarnations.items():
-            assert workers[task_id].wait() == -signal.SIGKILL
-            job.history.killed.add((task_id, incarnation))
-            workers[task_id] = job.start(task_id)
-        for task_id, incarnation in incarnations.items():
-            job.coordinator.await_task(task_id, incarnation=incarnation + 1)
-    assert len(job.history.killed) == 18
-    job.tell("back")
-    job.check(workers)
-
-
-def test_a_task_says_why_it_waits_to_leave_when_the_coordinator_is_dead(coordinator, script):
+def test_a_task_says_why_it_waits_to_leave_when_the_coordinator_is_dead(serve, script):
+    coordinator = serve()
     worker = script(
         """
         import coordsvc_client

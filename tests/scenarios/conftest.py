@@ -10,5 +10,4 @@ def story():
     yield story
     found = violations(story.history)
     story.close()
-    # A story may stop in the middle, so only safety is checked.
-    assert set(found) - {"progress", *story.exempt_from} == set(), found
+    assert set(found) <= story.exempt_from, found

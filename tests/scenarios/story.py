@@ -58,7 +58,6 @@ class Story(Cluster):
         return reply
 
     def exclude(self, actor):
-        self.history.disturbed.add(actor.task_id)
         return self.command(admin.ExcludeTaskRequest("job", actor.task_id))
 
     def status(self):

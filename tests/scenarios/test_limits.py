@@ -149,7 +149,6 @@ def test_classic_barriers_go_on_past_the_records_in_constant_memory(story, lower
 def test_a_task_too_many_timeouts_behind_drops_out(story, lower):
     lower("MAX_MISSED_TIMEOUTS", 2)
     a, b = story.running(2)
-    story.history.disturbed.add(1)
     for _ in range(3):
         a.barrier("sync", timeout=0)
     raised(b.barrier("sync"), Unsynced, "MAX_MISSED_TIMEOUTS")

@@ -6,7 +6,7 @@ import random
 import types
 from collections import deque
 
-from coordsvc.chaos.history import OPEN, History
+from coordsvc.chaos.history import Event, History
 from coordsvc.chaos.recorder import Recorder
 from coordsvc.core import Coordinator, Link, Received, StreamClosed, Tick, Timing
 from coordsvc.store import MemoryStore
@@ -16,6 +16,7 @@ from coordsvc_client._client import Incarnation
 from coordsvc_client._retry import Outage
 from coordsvc_client._session import Session
 from coordsvc_client._waiters import run_blocking
+from coordsvc_client._witness import watch
 from coordsvc_proto import wire
 from coordsvc_proto.messages import ClientFrame, Error, ErrorCode, Hello, ServerFrame
 from tests.simulation.kernel import Clock, Process, Waiter
@@ -63,6 +64,9 @@ class Cluster:
             self.writes += 1
             run_blocking(self.store.write(effects.writes))
         self.log += [line.text for line in effects.log]
+        self.history.events += [
+            Event(self.clock.now, line.event, line.text, line.task_id) for line in effects.log
+        ]
         for send in effects.sends:
             body = self.over_the_wire(ServerFrame((), (), send.body))
             for link, call_id in send.to:
@@ -185,6 +189,7 @@ class Worker(Process):
         self.recording = True
         self._connect_timeout = connect_timeout
         self._outage = None
+        self._recorder = None
         self._waking = False
         self._pauses = 0
 
@@ -192,23 +197,22 @@ class Worker(Process):
         await _lifetime.enter(self.incarnation, self)
         self.client = Client(self.incarnation)
         if self.task_id is not None:
-            Recorder(self.client, self.clock, self._record)
+            who = (self.task_id, self.client.incarnation)
+            self._recorder = Recorder(*who, self.clock, self._record)
+            watch(self.incarnation.caller, self._recorder)
         return self.client
 
     async def __aexit__(self, kind, error, traceback):
-        self.cluster.history.disturbed.add(self.task_id)
         if self.alive:
             await _lifetime.leave(self.incarnation, self, error)
 
     def kill(self):
         super().kill()
-        self._disturb()
-        if self.client is not None:
-            self.cluster.history.killed.add((self.task_id, self.client.incarnation))
+        if self._recorder is not None:
+            self._recorder.exited()
         self._hang_up()
 
     def pause(self):
-        self._disturb()
         self.paused = True
         self._pauses += 1
         pause = self._pauses
@@ -220,12 +224,10 @@ class Worker(Process):
         self.clock.after(HEARTBEAT_TIMEOUT, pings_time_out)
 
     def cut(self):
-        self._disturb()
         if self.stream is not None:
             self.stream.cut()
 
     def go_silent(self, **directions):
-        self._disturb()
         if self.stream is not None:
             self.stream.go_silent(**directions)
 
@@ -286,9 +288,6 @@ class Worker(Process):
         while self.stream is not None and (call := self.session.next_call()):
             self.stream.to_server(call)
 
-    def _disturb(self):
-        self.cluster.history.disturbed.add(self.task_id)
-
     def _record(self, operation):
-        if self.recording and (operation.outcome == OPEN or operation.kind == "connect"):
+        if self.recording:
             self.cluster.history.operations.append(operation)

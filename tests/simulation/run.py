@@ -85,7 +85,8 @@ class Run:
                 cluster.history.memory.append(cluster.coordinator_size())
         clock.run_until(max(clock.now, self.faulty_until) + 4 * HEARTBEAT_TIMEOUT)
         status = cluster.handle(admin.GetJobRequest("job"))
-        cluster.history.job_is_over = getattr(status, "state", None) == "finished"
+        cluster.history.job_state = getattr(status, "state", "")
+        cluster.history.calm_since, cluster.history.must_finish = self.faulty_until, True
         if not sample_memory_every:
             cluster.handle(admin.DeleteJobRequest("job"))
             cluster.history.memory += [empty, cluster.coordinator_size()]
@@ -95,7 +96,7 @@ class Run:
         return found | ({"the program": self.problems} if self.problems else {})
 
     def check_the_program(self):
-        if self.cluster.history.job_is_over and self.saved != self.steps:
+        if self.cluster.history.job_state == "finished" and self.saved != self.steps:
             self.problems.append(f"the job finished at step {self.saved} of {self.steps}")
         if len(set(self.increments)) < len(self.increments):
             self.problems.append("an increment was lost")
@@ -261,13 +262,11 @@ class Run:
         victim.run(victim.incarnation.notify_preemption)
 
     def exclude(self, victim, alive, seconds):
-        self.cluster.history.disturbed.add(victim.task_id)
         self.cluster.handle(admin.ExcludeTaskRequest("job", victim.task_id))
 
     def crash_coordinator(self, victim, alive, seconds):
         if self.cluster.core is None:
             return False
-        self.cluster.history.disturbed.update(range(self.num_tasks))
         self.cluster.crash_coordinator()
         self.cluster.clock.after(seconds, self.cluster.start_coordinator)
         return True

@@ -1,0 +1,211 @@
+"""Run a program under a seeded schedule of faults, and check the guarantees."""
+
+import argparse
+import asyncio
+import json
+import math
+import secrets
+import shlex
+import signal
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from coordsvc.chaos import history_file
+from coordsvc.chaos.campaign import Campaign, Terms
+from coordsvc.chaos.rig import Rig
+from coordsvc.chaos.schedule import KINDS, schedule
+from coordsvc.chaos.timeline import write_timeline
+from coordsvc.chaos.verdict import Verdict
+from coordsvc.cli import options
+from coordsvc.cli.terminal import table
+from coordsvc.core import Timing
+from coordsvc.launch import Plan, StartError, write_whole
+from coordsvc.server import run_event_loop
+from coordsvc.text import printable
+from coordsvc_proto import checks
+from coordsvc_proto.checks import Invalid
+
+_TIMEOUTS = {
+    "reconnect_grace": Timing().reconnect_grace,
+    "heartbeat_timeout": 4.0,  # Less than serve's, so that more pauses fit in a run.
+    "join_timeout": Timing().join_timeout,
+}
+_DEFAULTS: dict[str, object] = {
+    "min_tasks": None,
+    "interval": 4.0,
+    "faults": KINDS,
+    "max_faults": None,
+    "recover_every": 10,
+    "patience": 120.0,
+    **_TIMEOUTS,
+}
+_SHORTEST_INTERVAL = 0.01
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s -n WORKERS [options] -- PROGRAM [ARGUMENT ...]"
+    parser.set_defaults(**_DEFAULTS)
+    positive, add = options.whole_number(1), parser.add_argument
+    add_seconds = partial(add, type=options.seconds, metavar="SECONDS")
+    add("-n", dest="workers", type=positive, help="how many workers to start")
+    add("--min-tasks", type=positive, metavar="M", help="the fewest that may train (default: 1)")
+    add("--seed", type=options.whole_number(0), help="chooses the faults (default: a new one)")
+    add_seconds("--duration", default=60.0, help="of the faults (default: %(default)g)")
+    add_seconds("--interval", help="between faults, on average (default: %(default)g)")
+    add("--faults", type=_kinds, metavar="KIND,...", help=f"(default: {', '.join(KINDS)})")
+    add("--max-faults", type=positive, metavar="K", help="stop once that many have fired")
+    add(
+        "--recover-every",
+        type=positive,
+        metavar="K",
+        help="require progress after that many faults, too (default: %(default)s)",
+    )
+    add_seconds("--patience", help="for the start, and for progress (default: %(default)g)")
+    add("--finish", action="store_true", help="after the faults, require the job to finish")
+    add("--out", type=Path, metavar="DIRECTORY", help="for the run's files (default: a new one)")
+    add("--json", action="store_true", help="print the verdict as JSON")
+    add("--check", type=Path, metavar="HISTORY", help="run nothing, and judge a saved history")
+    for name in _TIMEOUTS:
+        add_seconds(_flag(name), help="as for serve (default: %(default)g)")
+    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.check is not None:
+        return _check(arguments)
+    plan = _plan(arguments)
+    if arguments.seed is None:
+        arguments.seed = secrets.randbelow(1_000_000)
+    directory = _make_directory(arguments.out)
+    timeouts = {name: getattr(arguments, name) for name in _TIMEOUTS}
+    with (directory / "output.log").open("wb") as log:
+        rig = Rig(timeouts, lambda _, lines: write_whole(log.fileno(), lines))
+        rig.history.title = _repeat_command(arguments, plan)
+        _say(f"seed {arguments.seed}; the workers' output goes to {log.name}")
+        stopped_by = run_event_loop(_run(rig, _campaign(arguments, rig, plan)))
+    history_file.save(rig.history, directory / "history.jsonl")
+    exit_status = _conclude(Verdict.of(rig.history), directory, arguments.json)
+    return 128 + stopped_by if stopped_by else exit_status
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    if arguments.command or arguments.workers:
+        raise Invalid("--check runs nothing; leave out -n and the program")
+    path = arguments.check / "history.jsonl" if arguments.check.is_dir() else arguments.check
+    verdict = Verdict.of(history_file.load(path))
+    return _conclude(verdict, arguments.out and _make_directory(arguments.out), arguments.json)
+
+
+def _campaign(arguments: argparse.Namespace, rig: Rig, plan: Plan) -> Campaign:
+    timing = (arguments.interval, arguments.reconnect_grace, arguments.heartbeat_timeout)
+    terms = Terms(
+        arguments.duration,
+        arguments.max_faults or math.inf,
+        arguments.recover_every,
+        arguments.patience,
+        arguments.finish,
+    )
+    faults = schedule(arguments.seed, arguments.faults, plan.num_tasks, *timing)
+    return Campaign(rig, plan, faults, terms, _say)
+
+
+async def _run(rig: Rig, campaign: Campaign) -> int | None:
+    """Returns the signal that cut it short, if one did."""
+    heard: list[int] = []
+
+    async def work() -> None:
+        await rig.open()
+        await campaign.run()
+
+    def stop(number: int) -> None:
+        heard.append(number)
+        if working.cancel():
+            rig.history.calm_since = None
+
+    working = asyncio.create_task(work())
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    try:
+        with suppress(asyncio.CancelledError):
+            await working
+    finally:
+        await rig.close()
+    return heard[0] if heard else None
+
+
+def _conclude(verdict: Verdict, directory: Path | None, as_json: bool) -> int:
+    report = json.dumps(verdict.as_json()).replace("\x7f", "\\u007f")
+    lines = [verdict.headline, *verdict.findings()]
+    if directory is not None:
+        (directory / "verdict.json").write_text(report + "\n")
+        timeline = directory / "timeline.html"
+        write_timeline(timeline, verdict.history, verdict.figures, lines[0], lines[1:])
+        lines.append(f"timeline: {timeline}")
+    lines.append(f"to repeat: {verdict.history.title}")
+    if as_json:
+        print(report)
+    else:
+        if len(rows := verdict.table()) > 1:
+            print("", table(rows), "", sep="\n")
+        print(*map(printable, lines), sep="\n")
+    return int(verdict.result != "passed")
+
+
+def _plan(arguments: argparse.Namespace) -> Plan:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command or not arguments.workers:
+        raise Invalid("give -n and a program, as in: coordsvc chaos -n 4 -- python train.py")
+    checks.count(workers := arguments.workers, "-n", "MAX_TASKS")
+    if (arguments.min_tasks or 1) > workers:
+        raise Invalid(f"--min-tasks is more than -n; give {workers} or less")
+    if arguments.interval < _SHORTEST_INTERVAL:
+        raise Invalid(f"--interval leaves no time for a fault; give {_SHORTEST_INTERVAL} or more")
+    return Plan(command, "job", range(workers), workers, arguments.min_tasks)
+
+
+def _kinds(text: str) -> tuple[str, ...]:
+    given = text.lower().replace("_", "-").replace(",", " ").split()
+    if unknown := [each for each in given or [text] if each not in KINDS]:
+        raise argparse.ArgumentTypeError(
+            f"{unknown[0]!r} is no kind of fault; choose from {', '.join(KINDS)}"
+        )
+    return tuple(each for each in KINDS if each in given)
+
+
+def _make_directory(given: Path | None) -> Path:
+    try:
+        if given is None:
+            prefix = time.strftime("chaos-%Y%m%d-%H%M%S-")
+            return Path(Path(tempfile.mkdtemp(prefix=prefix, dir=".")).name)
+        given.mkdir(parents=True, exist_ok=True)
+        if any(given.iterdir()):
+            raise Invalid(f"--out {given} is not empty; name a new directory, or remove that one")
+        with tempfile.TemporaryFile(dir=given):
+            return given
+    except OSError as error:
+        where = given or "this directory"
+        raise StartError(f"cannot write in {where}: {error.strerror}; give another --out") from None
+
+
+def _repeat_command(arguments: argparse.Namespace, plan: Plan) -> str:
+    words = ["coordsvc", "chaos", "-n", str(plan.num_tasks), "--seed", str(arguments.seed)]
+    for name in ("duration", *_DEFAULTS):
+        value = getattr(arguments, name)
+        if name == "faults" and value != KINDS:
+            words += ["--faults", ",".join(value)]
+        elif value != _DEFAULTS.get(name):
+            words += [_flag(name), str(value).removesuffix(".0")]
+    return shlex.join([*words, *["--finish"] * arguments.finish, "--", *plan.command])
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _say(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)

@@ -1,0 +1,56 @@
+"""Records the demo, for its timeline."""
+
+import logging
+import shutil
+from pathlib import Path
+from typing import Self
+
+from coordsvc import demo
+from coordsvc.chaos.clock import Clock
+from coordsvc.chaos.figures import figures
+from coordsvc.chaos.history import Event, Fault, History
+from coordsvc.chaos.listener import Listener, private_directory
+from coordsvc.chaos.timeline import write_timeline
+from coordsvc.core import LogLine
+from coordsvc.launch import StartError
+
+
+class Recording(logging.Handler):
+    def __init__(self, timeline: Path) -> None:
+        super().__init__()
+        self._timeline = timeline
+        self._clock = Clock()
+        self._history = History("coordsvc demo", demo.WORKERS)
+        self._listener = Listener(self._history, self._clock, admit=lambda _: None)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return self._listener.environment
+
+    def note_the_kill(self) -> None:
+        now = self._clock()
+        self._history.faults.append(Fault("kill", (demo.VICTIM,), now, now, True, "SIGKILL"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if isinstance(line := getattr(record, "line", None), LogLine):
+            self._history.events.append(Event(self._clock(), line.event, line.text, line.task_id))
+            if line.event == "job_finished":
+                self._history.job_state = "finished"
+
+    async def __aenter__(self) -> Self:
+        try:
+            self._timeline.open("a").close()
+        except OSError as error:
+            problem = f"cannot write {self._timeline}: {error.strerror}"
+            raise StartError(f"{problem}; give another --timeline") from None
+        self._directory = private_directory()
+        await self._listener.start(self._directory)
+        logging.getLogger("coordsvc.server").addHandler(self)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        logging.getLogger("coordsvc.server").removeHandler(self)
+        await self._listener.close()
+        shutil.rmtree(self._directory)
+        headline = f"{demo.WORKERS} workers, and a kill in step {demo.KILL_STEP}"
+        write_timeline(self._timeline, self._history, figures(self._history), headline)

@@ -1,0 +1,28 @@
+"""The end of a test that had a cluster."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from coordsvc.chaos import history_file
+from coordsvc.chaos.timeline import write_timeline
+from coordsvc.chaos.verdict import Verdict
+from coordsvc.testing._testbed import Testbed
+from coordsvc.text import printable
+
+
+def judge(testbed: Testbed, test_failed: bool, make_directory: Callable[[], Path]) -> str | None:
+    """Reaps every process, and says what was broken, if anything was."""
+    crash = testbed.rig.coordinator.crash
+    testbed.close()
+    verdict = Verdict.of(testbed.rig.history)
+    if not (verdict.violations or crash or test_failed):
+        return None
+    headline = verdict.headline if verdict.violations else crash or "The test failed"
+    directory = make_directory()
+    history_file.save(verdict.history, directory / "history.jsonl")
+    timeline = directory / "timeline.html"
+    write_timeline(timeline, verdict.history, verdict.figures, headline, verdict.findings())
+    if verdict.violations or crash:
+        return "\n".join(map(printable, [headline, *verdict.findings(), f"timeline: {timeline}"]))
+    print(f"timeline: {timeline}")
+    return None
