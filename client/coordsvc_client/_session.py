@@ -41,6 +41,7 @@ class Session:
         # Reentrant, since a signal handler may call in while its own thread is inside.
         self._lock = threading.RLock()
         self._attempt = 0
+        self._mark = b""
         self._welcomed_now = False
         self._last_id = 0
         self._pending: dict[int, _Pending] = {}
@@ -114,6 +115,7 @@ class Session:
                 self.hello,
                 attempt=self._attempt,
                 job_uid=self.welcome.job_uid if self.welcome else "",
+                mark=self._mark,
                 # Calls are sent in order, so those past the limit have never been.
                 open_calls=tuple(self._pending)[: limits.MAX_OPEN_CALLS],
             )
@@ -143,10 +145,11 @@ class Session:
                 return m.Call(call_id, request, acks, self._clock() - pending.started)
             return None
 
-    def receive(self, call_id: int, body: m.ServerBody) -> None:
+    def receive(self, call_id: int, body: m.ServerBody, mark: bytes = b"") -> None:
         with self._lock:
             if self.ended is not None:
                 return
+            self._mark = mark or self._mark
             if isinstance(body, m.Goodbye):
                 self.end(body.error)
             elif isinstance(body, m.Welcome):

@@ -196,7 +196,7 @@ class _Stream:
                         continue  # News from a later revision, which no call waits for.
                     frame = wire.decode(ServerFrame, raw)
                     for call_id in frame.call_ids:
-                        self._session.receive(call_id, frame.body)
+                        self._session.receive(call_id, frame.body, frame.mark)
                 if self._session.ended is not None:
                     break
                 if not self.welcomed and self._session.connected:

@@ -26,8 +26,7 @@ class Coordinator:
         stored: Mapping[str, Collection[Record]],
     ) -> None:
         """`instance` must be new at each start: it tells apart jobs that have had one name."""
-        self._world = World(timing, now)
-        self._instance = instance
+        self._world = World(timing, instance, now)
         self._jobs_created = 0
         self._jobs = {
             name: restore_job(Scope(self._world, name), records, partial(self._expire, name))
@@ -73,6 +72,7 @@ class Coordinator:
                 world.effects.reply = self._on_command(event)
         self._settle()
         effects, world.effects = world.effects, Effects()
+        world.events_handled += 1
         return effects
 
     def _settle(self) -> None:
@@ -119,7 +119,7 @@ class Coordinator:
         remedy = "free old ones with coordsvc delete, or lower --job-ttl"
         checks.within("MAX_JOBS", len(self._jobs) + 1, "the number of jobs", remedy)
         self._jobs_created += 1
-        record = JobRecord(uid=f"{self._instance}-{self._jobs_created}")
+        record = JobRecord(uid=f"{self._world.instance}-{self._jobs_created}")
         job = Job(Scope(self._world, hello.job), record, partial(self._expire, hello.job))
         job.connect(link, hello)  # A refused first client leaves no job behind.
         self._jobs[hello.job] = job

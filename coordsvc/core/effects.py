@@ -24,6 +24,8 @@ class Send(NamedTuple):
     body: ServerBody
     to: Sequence[tuple[Link, int]]
     """Each link, with the id of the call that this answers (0 for none)."""
+    mark: bytes = b""
+    """Names the job's latest write."""
 
 
 class LogLine(NamedTuple):

@@ -8,10 +8,10 @@ from dataclasses import replace
 from coordsvc.core import admission
 from coordsvc.core.barriers import Barriers
 from coordsvc.core.client import Client, Refusal
-from coordsvc.core.effects import Send
 from coordsvc.core.events import Link
 from coordsvc.core.keys import Keys
 from coordsvc.core.ledger import Ledger
+from coordsvc.core.lineage import Verdict
 from coordsvc.core.records import JobRecord, Presence, Sizes
 from coordsvc.core.roster import Roster
 from coordsvc.core.timers import Timer
@@ -66,6 +66,8 @@ class Job:
     def connect(self, link: Link, hello: Hello) -> None:
         if self.record.failure is not None:
             raise Refusal(self.end_error())
+        if hello.job_uid:
+            self._check_mark(hello)
         if hello.task_id is None:
             known = self._observers.get(hello.nonce)
         else:
@@ -81,9 +83,8 @@ class Job:
         else:
             client = self._add_task(hello, hello.task_id, known)
         client.link, client.attempt = link, hello.attempt
-        world = self.scope.world
-        world.links.add(link, self.scope.job, client.id)
-        world.effects.sends.append(Send(Welcome(self.record.uid, client.incarnation), [(link, 0)]))
+        self.scope.world.links.add(link, self.scope.job, client.id)
+        self.scope.send(Welcome(self.record.uid, client.incarnation), [(link, 0)])
 
     def disconnect(self, client: Client, grace: float, cause: str) -> None:
         client.link = None
@@ -163,6 +164,23 @@ class Job:
         if client.is_observer:
             self._observers[client.nonce] = client
         self._count(client, +1)
+
+    def _check_mark(self, hello: Hello) -> None:
+        verdict = self.scope.lineage.judge(hello.mark)
+        if verdict is Verdict.MISSING:
+            # The others may have acted on the lost writes too, so nobody can go on.
+            who = "an observer" if hello.task_id is None else f"task {hello.task_id}"
+            self.fail(
+                f"the coordinator's store has lost writes that {who} had seen, as it does when "
+                "an older copy is put back, or a disk loses what it had reported as written"
+            )
+            raise Refusal(self.end_error())
+        if verdict is Verdict.TOO_OLD_TO_TELL:
+            message = (
+                "this client has been away for more restarts of the coordinator than the limit "
+                f"MAX_REMEMBERED_STARTS = {limits.MAX_REMEMBERED_STARTS}; connect again"
+            )
+            raise Refusal(Error(ErrorCode.SUPERSEDED, message))
 
     def _resume(self, client: Client, hello: Hello) -> Client:
         if client.presence not in (Presence.PRESENT, Presence.LOST):

@@ -7,7 +7,6 @@ a kept answer gets that answer again, and any other is carried out.
 from collections.abc import Callable, Collection, Iterable
 
 from coordsvc.core.client import Client, KeptAnswer, OpenCall, Place
-from coordsvc.core.effects import Send
 from coordsvc.core.records import AnswerRecord
 from coordsvc.core.world import Scope
 from coordsvc_proto import checks
@@ -56,7 +55,7 @@ class Ledger:
             if call.client.link is not None:
                 to.append((call.client.link, call.id))
         if to:
-            self._scope.world.effects.sends.append(Send(answer, to))
+            self._scope.send(answer, to)
 
     def answer(
         self, calls: Iterable[OpenCall], answer: Answer, *, void_if_lost: bool = False

@@ -136,8 +136,18 @@ class ToldRecord:
     task_id: int
 
 
+@dataclass(frozen=True, slots=True)
+class SpanRecord:
+    """The job's writes from `first` to `last` were made by this start of a coordinator."""
+
+    instance: str
+    first: int
+    last: int
+
+
 Record = (
     JobRecord
+    | SpanRecord
     | RoundRecord
     | ClientRecord
     | AnswerRecord

@@ -16,6 +16,7 @@ def restore_job(scope: Scope, records: Collection[r.Record], expire: Callable[[]
         return [record for record in records if isinstance(record, kind)]
 
     (header,) = of_kind(r.JobRecord)
+    scope.lineage.restore(of_kind(r.SpanRecord))
     job = Job(scope, header, expire)
     grace = scope.world.timing.recovery_grace
     cause = f"it did not reconnect within {grace:g} s of the coordinator's restart"

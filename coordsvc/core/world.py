@@ -4,17 +4,20 @@ from collections.abc import Callable
 
 from coordsvc.core.effects import Effects, LogLine, Send, Write
 from coordsvc.core.events import Link
+from coordsvc.core.lineage import Lineage
 from coordsvc.core.links import Links
 from coordsvc.core.records import Record, RecordKey
 from coordsvc.core.timers import Timer, Timers
 from coordsvc.core.timing import Timing
-from coordsvc_proto.messages import Error, Goodbye
+from coordsvc_proto.messages import Error, Goodbye, ServerBody
 
 
 class World:
-    def __init__(self, timing: Timing, now: float) -> None:
+    def __init__(self, timing: Timing, instance: str, now: float) -> None:
         self.timing = timing
+        self.instance = instance
         self.now = now
+        self.events_handled = 0
         self.timers = Timers()
         self.effects = Effects()
         self.links = Links()
@@ -34,7 +37,9 @@ class Scope:
     def __init__(self, world: World, job: str) -> None:
         self.world = world
         self.job = job
+        self.lineage = Lineage(world.instance)
         self._stale_keys: list[RecordKey] = []
+        self._last_writing_event = -1
 
     def at(self, deadline: float, action: Callable[[], None]) -> Timer:
         def fire() -> None:
@@ -48,9 +53,16 @@ class Scope:
 
     def store(self, key: RecordKey, record: Record | None) -> None:
         writes = self.world.effects.writes
+        if self._last_writing_event != self.world.events_handled:
+            # One event's writes are stored together or not at all, so they count as one.
+            self._last_writing_event = self.world.events_handled
+            writes.extend(Write(self.job, *each) for each in self.lineage.advance())
         writes.append(Write(self.job, key, record))
         writes.extend(Write(self.job, stale, None) for stale in self._stale_keys)
         self._stale_keys.clear()
+
+    def send(self, body: ServerBody, to: list[tuple[Link, int]]) -> None:
+        self.world.effects.sends.append(Send(body, to, self.lineage.mark))
 
     def erase_with_next_write(self, key: RecordKey) -> None:
         """For a record that is harmless if it survives a crash, and not worth a write."""

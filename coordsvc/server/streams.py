@@ -38,7 +38,7 @@ class Streams:
         body = Body(send.body)
         for stream_id, (slots, call_ids) in recipients.items():
             if (stream := self._open.get(stream_id)) is not None:
-                header = coordinator_pb2.ServerFrame(slots=slots, call_ids=call_ids)
+                header = coordinator_pb2.ServerFrame(slots=slots, call_ids=call_ids, mark=send.mark)
                 stream.outbox.queue(header.SerializeToString(), body)
 
     async def serve(self, engine: Engine, batches: AsyncIterator[bytes], context: Context) -> None:

@@ -88,7 +88,7 @@ class ServerBatch(_message.Message):
     def __init__(self, frames: _Optional[_Iterable[_Union[ServerFrame, _Mapping]]] = ...) -> None: ...
 
 class ServerFrame(_message.Message):
-    __slots__ = ("slots", "call_ids", "welcome", "goodbye", "error", "done", "round_started", "step_stale", "released", "survivors", "key_values", "job_status")
+    __slots__ = ("slots", "call_ids", "welcome", "goodbye", "error", "done", "round_started", "step_stale", "released", "survivors", "key_values", "job_status", "mark")
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     CALL_IDS_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -101,6 +101,7 @@ class ServerFrame(_message.Message):
     SURVIVORS_FIELD_NUMBER: _ClassVar[int]
     KEY_VALUES_FIELD_NUMBER: _ClassVar[int]
     JOB_STATUS_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
     slots: _containers.RepeatedScalarFieldContainer[int]
     call_ids: _containers.RepeatedScalarFieldContainer[int]
     welcome: Welcome
@@ -113,10 +114,11 @@ class ServerFrame(_message.Message):
     survivors: Survivors
     key_values: KeyValues
     job_status: JobStatus
-    def __init__(self, slots: _Optional[_Iterable[int]] = ..., call_ids: _Optional[_Iterable[int]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., round_started: _Optional[_Union[RoundStarted, _Mapping]] = ..., step_stale: _Optional[_Union[StepStale, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., survivors: _Optional[_Union[Survivors, _Mapping]] = ..., key_values: _Optional[_Union[KeyValues, _Mapping]] = ..., job_status: _Optional[_Union[JobStatus, _Mapping]] = ...) -> None: ...
+    mark: bytes
+    def __init__(self, slots: _Optional[_Iterable[int]] = ..., call_ids: _Optional[_Iterable[int]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., round_started: _Optional[_Union[RoundStarted, _Mapping]] = ..., step_stale: _Optional[_Union[StepStale, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., survivors: _Optional[_Union[Survivors, _Mapping]] = ..., key_values: _Optional[_Union[KeyValues, _Mapping]] = ..., job_status: _Optional[_Union[JobStatus, _Mapping]] = ..., mark: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("job", "task_id", "nonce", "attempt", "job_uid", "open_calls", "num_tasks", "min_tasks", "max_tasks", "unrecoverable", "metadata", "launch_id")
+    __slots__ = ("job", "task_id", "nonce", "attempt", "job_uid", "open_calls", "num_tasks", "min_tasks", "max_tasks", "unrecoverable", "metadata", "launch_id", "mark")
     JOB_FIELD_NUMBER: _ClassVar[int]
     TASK_ID_FIELD_NUMBER: _ClassVar[int]
     NONCE_FIELD_NUMBER: _ClassVar[int]
@@ -129,6 +131,7 @@ class Hello(_message.Message):
     UNRECOVERABLE_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_ID_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
     job: str
     task_id: int
     nonce: bytes
@@ -141,7 +144,8 @@ class Hello(_message.Message):
     unrecoverable: bool
     metadata: bytes
     launch_id: str
-    def __init__(self, job: _Optional[str] = ..., task_id: _Optional[int] = ..., nonce: _Optional[bytes] = ..., attempt: _Optional[int] = ..., job_uid: _Optional[str] = ..., open_calls: _Optional[_Iterable[int]] = ..., num_tasks: _Optional[int] = ..., min_tasks: _Optional[int] = ..., max_tasks: _Optional[int] = ..., unrecoverable: bool = ..., metadata: _Optional[bytes] = ..., launch_id: _Optional[str] = ...) -> None: ...
+    mark: bytes
+    def __init__(self, job: _Optional[str] = ..., task_id: _Optional[int] = ..., nonce: _Optional[bytes] = ..., attempt: _Optional[int] = ..., job_uid: _Optional[str] = ..., open_calls: _Optional[_Iterable[int]] = ..., num_tasks: _Optional[int] = ..., min_tasks: _Optional[int] = ..., max_tasks: _Optional[int] = ..., unrecoverable: bool = ..., metadata: _Optional[bytes] = ..., launch_id: _Optional[str] = ..., mark: _Optional[bytes] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("job_uid", "incarnation", "revision")

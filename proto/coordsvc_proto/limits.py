@@ -49,6 +49,8 @@ MAX_SETUP_BYTES = 256 * _MIB
 MAX_MISSED_TIMEOUTS = 1024
 # Replaced incarnations of one task that are still recognised if their first Hello comes again.
 MAX_REPLACED_NONCES = 8
+# Starts of a coordinator that wrote for one job, against which a returning client is checked.
+MAX_REMEMBERED_STARTS = 64
 
 # A few screens of text.
 MAX_ERROR_BYTES = 8 * _KIB
@@ -56,6 +58,8 @@ MAX_ERROR_BYTES = 8 * _KIB
 MAX_MESSAGE_BYTES = 32 * _MIB
 # A stream with this much unsent is not read until it catches up.
 MAX_UNSENT_BYTES = 1 * _MIB
+# A stream that has sent this much is not read again until the store has caught up with it.
+MAX_UNSTORED_BYTES = 1 * _MIB
 # Large answers being written at once, to all streams: enough to keep a fast network busy.
 MAX_WRITING_BYTES = 64 * _MIB
 

@@ -11,7 +11,7 @@ from coordsvc_proto import checks
 from coordsvc_proto.status import JobStatus, Sample
 from coordsvc_proto.taskset import NO_TASKS, TaskSet
 
-REVISION = 1
+REVISION = 2
 """Of `coordinator.proto`. Raise it with each release that adds to that file."""
 NONCE_BYTES = 16
 COUNTER_RANGE = range(-(2**63), 2**63)
@@ -248,6 +248,7 @@ class Hello:
     unrecoverable: bool = False
     metadata: bytes = b""
     launch_id: str = ""
+    mark: bytes = b""
 
     def __post_init__(self) -> None:
         checks.name(self.job, "the job's name")
@@ -362,3 +363,4 @@ class ServerFrame:
     slots: tuple[int, ...]
     call_ids: tuple[int, ...]
     body: ServerBody
+    mark: bytes = b""

@@ -71,7 +71,7 @@ class Cluster:
             body = self.over_the_wire(ServerFrame((), (), send.body))
             for link, call_id in send.to:
                 if link.stream in self.streams:
-                    self.streams[link.stream].to_client((call_id, body))
+                    self.streams[link.stream].to_client((call_id, body, send.mark))
         if (deadline := self.core.next_deadline()) < self._alarm:
             self._alarm = deadline
             self.clock.at(deadline, self._ring)
@@ -238,9 +238,9 @@ class Worker(Process):
         self._hang_up()
         on_closed()
 
-    def on_frame(self, stream, call_id, body):
+    def on_frame(self, stream, call_id, body, mark):
         if stream is self.stream:
-            self.session.receive(call_id, body)
+            self.session.receive(call_id, body, mark)
             if self.session.connected:
                 self._outage = None
 
