@@ -1,6 +1,8 @@
 """A launcher's questions to the coordinator, and what it has learnt from the answers."""
 
 import asyncio
+import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
@@ -12,14 +14,17 @@ from coordsvc_proto import admin
 from coordsvc_proto.messages import Done
 from coordsvc_proto.status import JobStatus
 
+_log = logging.getLogger("coordsvc.launcher")
 _R = TypeVar("_R")
 
 _ASK_TIMEOUT = 5.0
 _HURRIED_TIMEOUT = 1.0
+_RETRY_INTERVAL = 0.5
+_LONGEST_OUTAGE = 600.0  # As long as a worker waits by default.
 
 
 class RemoteJob:
-    """No question raises: the workers wait for a coordinator themselves, and say so."""
+    """No question raises. Once a coordinator has answered, questions wait out its restarts."""
 
     def __init__(self, name: str, addresses: list[Address], on_end: Callable[[], None]) -> None:
         self.name = name
@@ -36,6 +41,8 @@ class RemoteJob:
         self._deadlines: set[asyncio.Timeout] = set()
         self._hurried = False
         self._out_of_time = False
+        self._ever_answered = False
+        self._outage_began: float | None = None
 
     @property
     def over(self) -> bool:
@@ -84,6 +91,29 @@ class RemoteJob:
                 self._on_end()
 
     async def _ask(self, command: admin.Command, kind: type[_R]) -> _R | None:
+        while True:
+            reply = await self._ask_once(command, kind)
+            if self.answered:
+                if self._outage_began is not None:
+                    _log.info("the coordinator is back")
+                self._ever_answered, self._outage_began = True, None
+                return reply
+            if not self._waits_for_coordinator():
+                return None
+            await asyncio.sleep(_RETRY_INTERVAL)
+
+    def _waits_for_coordinator(self) -> bool:
+        """Without its word, a worker that is done cannot be told from one that never joined."""
+        if not self._ever_answered or self._hurried or self.over:
+            return False
+        if self._outage_began is None:
+            self._outage_began = time.monotonic()
+            _log.warning(
+                "no coordinator answers at %s; waiting up to %g s", self.address, _LONGEST_OUTAGE
+            )
+        return time.monotonic() - self._outage_began < _LONGEST_OUTAGE
+
+    async def _ask_once(self, command: admin.Command, kind: type[_R]) -> _R | None:
         if self._out_of_time:
             return None
         reply = None
