@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # The oldest supported grpcio, protobuf and grpcio-tools live here.
 OLDEST ?= .venv-oldest
-PROTO := proto/coordsvc_proto/coordinator.proto
+PROTO := $(wildcard proto/coordsvc_proto/*.proto)
 
 .PHONY: demo set-up test lint format proto check-proto test-oldest test-install clean
 
@@ -31,7 +31,7 @@ proto: $(OLDEST)/.ready
 check-proto: $(OLDEST)/.ready
 	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && \
 	$(OLDEST)/bin/python -m grpc_tools.protoc -Iproto --python_out="$$fresh" --pyi_out="$$fresh" $(PROTO) && \
-	for file in coordinator_pb2.py coordinator_pb2.pyi; do \
+	for file in $$(ls "$$fresh/coordsvc_proto"); do \
 		cmp "$$fresh/coordsvc_proto/$$file" "proto/coordsvc_proto/$$file" || \
 		{ echo "$$file is out of date; run make proto"; exit 1; }; \
 	done

@@ -81,7 +81,12 @@ def given_server_flags(arguments: argparse.Namespace) -> list[str]:
     return [_flag(name) for name in names if getattr(arguments, name) is not None]
 
 
-def make_server(arguments: argparse.Namespace, listen: str, store: Store | None = None) -> Server:
+def make_server(
+    arguments: argparse.Namespace,
+    listen: str,
+    store: Store | None = None,
+    recovery_grace: float = _TIMING.recovery_grace,
+) -> Server:
     values = {
         name: default if (given := getattr(arguments, name)) is None else given
         for name, (default, _) in _TIMEOUTS.items()
@@ -96,7 +101,8 @@ def make_server(arguments: argparse.Namespace, listen: str, store: Store | None 
     http = arguments.http_listen
     if http is not None:
         http = parse_address(http, "--http-listen", any_port=True, default_port=_HTTP_PORT)
-    return Server(address, Timing(**values), heartbeat_timeout, store, http)
+    timing = Timing(recovery_grace=recovery_grace, **values)
+    return Server(address, timing, heartbeat_timeout, store, http)
 
 
 def _flag(name: str) -> str:

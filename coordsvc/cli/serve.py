@@ -8,17 +8,28 @@ import signal
 from coordsvc.cli import options
 from coordsvc.cli.json_log import log_json_to_stderr
 from coordsvc.cli.terminal import log_to_stderr
+from coordsvc.core import Timing
 from coordsvc.server import Server, run_event_loop
-from coordsvc.store import StoreError, open_store
+from coordsvc.store import DEFAULT_STORE, parse_store
 from coordsvc_client._address import DEFAULT_ADDRESS
-from coordsvc_proto.checks import Invalid
 
 _log = logging.getLogger("coordsvc.server")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_server_flags(parser, DEFAULT_ADDRESS)
-    parser.add_argument("--store", default="memory", help="where jobs are kept (only: memory)")
+    parser.add_argument(
+        "--store",
+        default=DEFAULT_STORE,
+        help="where jobs are kept: sqlite:PATH or memory (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--recovery-grace",
+        type=options.seconds,
+        default=Timing().recovery_grace,
+        metavar="SECONDS",
+        help="how long tasks may take to return after a restart or failover (default: %(default)g)",
+    )
     parser.add_argument(
         "--log-format",
         type=lambda text: text.strip().lower(),
@@ -29,11 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    try:
-        store = open_store(arguments.store)
-    except StoreError as error:  # A bad flag. A store that cannot be read fails later, as it loads.
-        raise Invalid(str(error)) from None
-    server = options.make_server(arguments, DEFAULT_ADDRESS, store)
+    store = parse_store(arguments.store)
+    server = options.make_server(arguments, DEFAULT_ADDRESS, store, arguments.recovery_grace)
     if arguments.log_format == "json":
         log_json_to_stderr()
     else:

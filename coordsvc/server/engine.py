@@ -14,7 +14,10 @@ from coordsvc_proto import admin
 
 _log = logging.getLogger("coordsvc.server")
 
-_Reply = asyncio.Future[admin.Reply | Refused]
+
+class NotLeading(Exception):
+    def __str__(self) -> str:
+        return "this coordinator is standing by or stopping"
 
 
 class Engine:
@@ -24,46 +27,56 @@ class Engine:
         store: Store,
         stored: dict[str, list[Record]],
         deliver: Callable[[Send], None],
+        metrics: Metrics,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._core = Coordinator(timing, secrets.token_hex(8), self._loop.time(), stored)
-        self.metrics = Metrics(self._census)
+        self._metrics = metrics
         self._store = store
         self._deliver = deliver
-        self._unstored: list[tuple[Effects, _Reply | None]] = []
+        self._unstored: list[Effects] = []
         self._work = asyncio.Event()
-        self._flushed: list[asyncio.Future[None]] = []
+        # Counts of effects. Those in between are waiting for a write, or in one.
+        self._submitted = self._published = 0
+        self._progress = asyncio.Event()
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = math.inf
         self._crash: Exception | None = None
         self._stopped = False
 
-    def submit(self, event: Event | admin.Command, reply: _Reply | None = None) -> None:
+    def submit(self, event: Event | admin.Command) -> Effects | None:
         if self._stopped:
-            return
+            return None
         try:
             effects = self._core.handle(event, self._loop.time())
         except Exception as error:
             # A half-applied event may have broken any guarantee, so the core must say no more.
-            self._crash, self._stopped = error, True
+            self._crash = error
+            self.stop()
             self._work.set()
-            return
-        if effects.writes or effects.sends or effects.log or effects.passages or reply is not None:
-            self._unstored.append((effects, reply))
+            return None
+        if effects.writes or effects.sends or effects.log or effects.passages or effects.reply:
+            self._unstored.append(effects)
+            self._submitted += 1
             self._work.set()
         if (deadline := self._core.next_deadline()) < self._alarm_at:
             self._set_alarm(deadline)
+        return effects
 
     async def ask(self, command: admin.Command) -> admin.Reply | Refused:
-        reply: _Reply = self._loop.create_future()
-        self.submit(command, reply)
-        return await reply
+        if (effects := self.submit(command)) is None:
+            raise NotLeading
+        await self.flush()
+        assert effects.reply is not None
+        return effects.reply
 
     async def flush(self) -> None:
         """Waits until all that has been submitted is stored, and queued on its streams."""
-        if self._unstored:
-            self._flushed.append(flushed := self._loop.create_future())
-            await flushed
+        submitted = self._submitted
+        while self._published < submitted:
+            if self._stopped:
+                raise NotLeading
+            await self._progress.wait()
 
     async def run(self) -> None:
         """Until cancelled. Everything that comes while one write is under way shares the next."""
@@ -75,33 +88,37 @@ class Engine:
                 if self._crash is not None:
                     raise self._crash
                 batch, self._unstored = self._unstored, []
-                flushed, self._flushed = self._flushed, []
-                if writes := [write for effects, _ in batch for write in effects.writes]:
-                    with self.metrics.store_writes.time():
-                        await self._store.write(writes)
-                for effects, reply in batch:
-                    self._publish(effects, reply)
-                for each in flushed:
-                    if not each.done():
-                        each.set_result(None)
+                await self._store_and_publish(batch)
         finally:
-            self._stopped = True
-            if self._alarm is not None:
-                self._alarm.cancel()
+            self.stop()
 
-    def _publish(self, effects: Effects, reply: _Reply | None) -> None:
-        for send in effects.sends:
-            self._deliver(send)
-        if reply is not None and effects.reply is not None and not reply.done():
-            reply.set_result(effects.reply)
-        self.metrics.count(effects)
-        for line in effects.log:
-            level = logging.WARNING if line.warning else logging.INFO
-            _log.log(level, "job %r: %s", line.job, line.text, extra={"line": line})
+    def stop(self) -> None:
+        self._stopped = True
+        if self._alarm is not None:
+            self._alarm.cancel()
+        self._progress.set()
 
-    def _census(self) -> Census:
+    def census(self) -> Census:
         self.submit(Tick())
         return self._core.census()
+
+    async def _store_and_publish(self, batch: list[Effects]) -> None:
+        if writes := [write for effects in batch for write in effects.writes]:
+            with self._metrics.store_writes.time():
+                await self._store.write(writes)
+        elif any(effects.sends or effects.reply for effects in batch):
+            # Or a leader that has been replaced unawares would answer from a stale state.
+            await self._store.confirm()
+        for effects in batch:
+            for send in effects.sends:
+                self._deliver(send)
+            self._metrics.count(effects)
+            for line in effects.log:
+                level = logging.WARNING if line.warning else logging.INFO
+                _log.log(level, "job %r: %s", line.job, line.text, extra={"line": line})
+        self._published += len(batch)
+        self._progress.set()
+        self._progress.clear()
 
     def _set_alarm(self, deadline: float) -> None:
         if self._alarm is not None:

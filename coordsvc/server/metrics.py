@@ -22,7 +22,8 @@ _WRITE_BUCKETS = (0.0001, 0.0003, *_WAIT_BUCKETS[:9])
 
 
 class Metrics:
-    def __init__(self, take_census: Callable[[], Census]) -> None:
+    def __init__(self, take_census: Callable[[], Census | None]) -> None:
+        """`take_census` gives None while the coordinator stands by."""
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -71,11 +72,15 @@ class Metrics:
 class _Gauges(Collector):
     """Counted when they are asked for, so that no event pays for them."""
 
-    def __init__(self, take_census: Callable[[], Census]) -> None:
+    def __init__(self, take_census: Callable[[], Census | None]) -> None:
         self._take_census = take_census
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         census = self._take_census()
+        meaning = "1 while this coordinator leads, and 0 while it stands by."
+        yield GaugeMetricFamily("coordsvc_leading", meaning, census is not None)
+        if census is None:
+            return
         for name, states, counts in (
             ("jobs", _JOB_STATES, census.jobs),
             ("tasks", _TASK_STATES, census.tasks),

@@ -6,8 +6,9 @@ from urllib.parse import parse_qs
 from prometheus_client import generate_latest
 
 from coordsvc.server import page
-from coordsvc.server.engine import Engine
+from coordsvc.server.engine import Engine, NotLeading
 from coordsvc.server.http import Response
+from coordsvc.server.office import Office
 from coordsvc_proto import admin
 from coordsvc_proto.checks import Invalid
 from coordsvc_proto.status import JobStatus
@@ -17,14 +18,21 @@ _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 _ASSETS = {"/page.css": "text/css", "/page.js": "text/javascript"}
 
 
-async def respond(engine: Engine, target: str) -> Response:
+async def respond(office: Office, target: str) -> Response:
     path, _, query = target.partition("?")
     if path == "/metrics":
-        return Response(200, generate_latest(engine.metrics.registry), _PROMETHEUS)
+        return Response(200, generate_latest(office.metrics.registry), _PROMETHEUS)
     if path in _ASSETS:
         return Response(200, files(__package__).joinpath(path[1:]).read_bytes(), _ASSETS[path])
     if path != "/":
         return Response(404, b"there is nothing here; try / or /metrics\n")
+    try:
+        return await _page(office.engine, query)
+    except NotLeading as state:
+        return Response(503, f"{state}; ask the one that leads\n".encode())
+
+
+async def _page(engine: Engine, query: str) -> Response:
     if names := parse_qs(query).get("job"):
         return await _job_page(engine, names[0])
     listing = await engine.ask(admin.ListJobsRequest())

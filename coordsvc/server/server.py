@@ -6,19 +6,20 @@ import ipaddress
 import logging
 import socket
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any, Self, TypeVar
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from coordsvc.core import Refused, Timing
-from coordsvc.server.engine import Engine
+from coordsvc.server import health
+from coordsvc.server.engine import NotLeading
 from coordsvc.server.http import HttpServer
+from coordsvc.server.office import Office
 from coordsvc.server.routes import respond
-from coordsvc.server.streams import Context, Streams
+from coordsvc.server.streams import Context
 from coordsvc.store import MemoryStore, Store
 from coordsvc_client._address import Address
 from coordsvc_client._channel import resolve
@@ -59,19 +60,33 @@ class Server:
         self.address = listen
         """Once serving, its port is never 0."""
         self._http_listen = http_listen
-        self._http: HttpServer | None = None
         self._timing = timing
         self._heartbeat_timeout = heartbeat_timeout
         self._store = store or MemoryStore()
-        self._streams = Streams()
-        self._health = health.aio.HealthServicer()
+        self._names_its_store = store is not None
+        self._office = Office(timing, self._store)
 
     async def __aenter__(self) -> Self:
-        numeric = _bindable(self.address, "--listen")
-        stored = await self._store.load()
-        self._engine = Engine(self._timing, self._store, stored, self._streams.deliver)
-        if self._http_listen is not None:
-            await self._serve_http(self._http_listen)
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self._store.close)
+            # The addresses come first, so that a server that cannot start creates no store.
+            numeric = _bindable(self.address, "--listen")
+            if self._http_listen is not None:
+                await self._serve_http(self._http_listen, stack)
+            if not self._store.elects:
+                await self._office.take()
+            await self._serve_grpc(numeric, stack)
+            self._running = asyncio.create_task(self._office.hold())
+            stack.push_async_callback(self._leave_office)
+            self._stack = stack.pop_all()
+        if self._names_its_store:
+            _log.info("keeping jobs in %s", self._store)
+        _log.info("listening on %s", self.address)
+        if _is_exposed(numeric):
+            _log.warning("anyone who can reach %s can join, read and end its jobs", self.address)
+        return self
+
+    async def _serve_grpc(self, numeric: list[Address], stack: AsyncExitStack) -> None:
         self._grpc = grpc.aio.server(options=self._options())
         self._add_services()
         port = self.address.port
@@ -81,21 +96,17 @@ class Server:
         except RuntimeError:
             raise ListenError(f"cannot listen on {self.address}; choose another address") from None
         self.address = self.address._replace(port=port)
-        await self._health.set(wire.SERVICE, health_pb2.HealthCheckResponse.SERVING)
         await self._grpc.start()
-        self._running = asyncio.create_task(self._engine.run())
-        _log.info("listening on %s", self.address)
-        if _is_exposed(numeric):
-            _log.warning("anyone who can reach %s can join, read and end its jobs", self.address)
-        return self
+        stack.push_async_callback(self._grpc.stop, None)
 
-    async def _serve_http(self, address: Address) -> None:
+    async def _serve_http(self, address: Address, stack: AsyncExitStack) -> None:
         numeric = _bindable(address, "--http-listen")
         if address.port and address.port == self.address.port:
             raise ListenError("--listen and --http-listen have the same port; give each its own")
-        self._http = HttpServer(partial(respond, self._engine))
+        http = HttpServer(partial(respond, self._office))
+        stack.push_async_callback(http.stop)
         try:
-            address = address._replace(port=await self._http.start(numeric))
+            address = address._replace(port=await http.start(numeric))
         except OSError as error:
             raise ListenError(f"cannot listen on {address}: {error.strerror}") from None
         _log.info("the status page is at http://%s/, and metrics at /metrics", address)
@@ -109,13 +120,11 @@ class Server:
         return self.address._replace(host=loopback.get(self.address.host, self.address.host))
 
     async def __aexit__(self, *_: object) -> None:
-        await self._health.enter_graceful_shutdown()
-        if self._http is not None:
-            await self._http.stop()
-        # The engine goes first, or it would take the closing of the streams for lost tasks.
+        await self._stack.aclose()
+
+    async def _leave_office(self) -> None:
         self._running.cancel()
         await asyncio.wait([self._running])
-        await self._grpc.stop(None)
         with suppress(asyncio.CancelledError):
             self._running.result()
 
@@ -155,19 +164,23 @@ class Server:
             methods[name] = grpc.unary_unary_rpc_method_handler(partial(self._command, kind))
         handler = grpc.method_handlers_generic_handler(wire.SERVICE, methods)
         self._grpc.add_generic_rpc_handlers([handler])
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
-        services = (wire.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        self._office.health.add_to(self._grpc)
+        services = (wire.SERVICE, health.SERVICE, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(services, self._grpc)
 
     async def _session(self, batches: AsyncIterator[bytes], context: Context) -> None:
-        await self._streams.serve(self._engine, batches, context)
+        try:
+            await self._office.streams.serve(self._office.engine, batches, context)
+        except NotLeading as state:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(state))
 
     async def _command(self, kind: type[admin.Command], request: bytes, context: Context) -> bytes:
         try:
-            command = wire.parse(kind, request)
+            reply = await self._office.engine.ask(wire.parse(kind, request))
         except Invalid as invalid:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(invalid))
-        reply = await self._engine.ask(command)
+        except NotLeading as state:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(state))
         if isinstance(reply, Refused):
             code = grpc.StatusCode.FAILED_PRECONDITION
             # Details travel in a header, which clients cap at a few KiB.

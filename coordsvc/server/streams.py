@@ -9,7 +9,7 @@ import grpc
 
 from coordsvc.core import Disconnected, Event, Link, Malformed, Received, Send, StreamClosed
 from coordsvc.server.budget import Budget
-from coordsvc.server.engine import Engine
+from coordsvc.server.engine import Engine, NotLeading
 from coordsvc.server.outbox import Body, Outbox
 from coordsvc_proto import coordinator_pb2, limits, wire
 from coordsvc_proto.checks import Invalid
@@ -42,30 +42,54 @@ class Streams:
                 stream.outbox.queue(header.SerializeToString(), body)
 
     async def serve(self, engine: Engine, batches: AsyncIterator[bytes], context: Context) -> None:
+        """Raises `NotLeading` when the engine's term ends."""
         self._opened += 1
         outbox = Outbox(context.write, self._budget)
         stream = self._open[self._opened] = _Stream(self._opened, engine, outbox)
         writer = asyncio.create_task(outbox.write_for_ever())
         try:
-            async for batch in batches:
-                await stream.read(batch)
-            await stream.finish()
-        except Invalid as invalid:
-            await stream.finish()
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(invalid))
+            async with stream.deadline:
+                invalid = await stream.read_to_end(batches)
+        except TimeoutError:
+            raise NotLeading from None
         finally:
             writer.cancel()
-            del self._open[stream.id]
+            self._open.pop(stream.id, None)
             stream.disconnect()
+        if invalid is not None:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(invalid))
+
+    def end_all(self) -> None:
+        while self._open:
+            self._open.popitem()[1].deadline.reschedule(0)
 
 
 class _Stream:
     def __init__(self, stream_id: int, engine: Engine, outbox: Outbox) -> None:
         self.id = stream_id
         self.outbox = outbox
+        self.deadline = asyncio.timeout(None)
         self._engine = engine
+        self._unstored_bytes = 0
 
-    async def read(self, batch: bytes) -> None:
+    async def read_to_end(self, batches: AsyncIterator[bytes]) -> Invalid | None:
+        """Returns what was wrong with its last batch, if that is why it ended."""
+        mistake = None
+        try:
+            async for batch in batches:
+                await self._read(batch)
+        except Invalid as invalid:
+            mistake = invalid
+        # The client has said its last, but may still be listening.
+        self.disconnect()
+        await self._engine.flush()
+        await self.outbox.drain_to(0)
+        return mistake
+
+    def disconnect(self) -> None:
+        self._engine.submit(StreamClosed(self.id))
+
+    async def _read(self, batch: bytes) -> None:
         turn_began = time.monotonic()
         for frame in wire.client_frames(batch):
             # A client that does not read is not read either, so its answers cannot pile up.
@@ -78,15 +102,10 @@ class _Stream:
             if time.monotonic() - turn_began > _TURN_SECONDS:
                 await asyncio.sleep(0)  # One long batch must not hold up the other streams.
                 turn_began = time.monotonic()
-
-    async def finish(self) -> None:
-        """The client has said its last, but may still be listening."""
-        self.disconnect()
-        await self._engine.flush()
-        await self.outbox.drain_to(0)
-
-    def disconnect(self) -> None:
-        self._engine.submit(StreamClosed(self.id))
+        self._unstored_bytes += len(batch)
+        if self._unstored_bytes > limits.MAX_UNSTORED_BYTES:
+            await self._engine.flush()
+            self._unstored_bytes = 0
 
     def _event(self, raw: coordinator_pb2.ClientFrame) -> Event:
         link = Link(self.id, raw.slot)

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 
 from coordsvc.core import Write
 from coordsvc.core.records import Record, RecordKey
+from coordsvc.store.base import Store
 
 
-class MemoryStore:
+class MemoryStore(Store):
     def __init__(self) -> None:
         self._jobs: dict[str, dict[RecordKey, Record]] = {}
+
+    def __str__(self) -> str:
+        return "memory"
 
     async def load(self) -> dict[str, list[Record]]:
         return {job: list(records.values()) for job, records in self._jobs.items()}

@@ -135,7 +135,10 @@ def test_a_taken_port_is_an_error(coordinator, cli):
 @pytest.mark.parametrize(
     ("arguments", "status", "complaint"),
     [
-        ("serve --store sqlite:x.db", 2, "use --store memory"),
+        ("serve --store jobs.db", 2, "give sqlite:PATH"),
+        ("serve --store sqlite:///jobs.db", 2, "takes a plain path"),
+        ("serve --store sqlite::memory:", 2, "give --store memory"),
+        ("serve --recovery-grace -1", 2, "not a number of seconds"),
         ("serve --listen 8479", 2, "has no host"),
         ("serve --reconnect-grace nan", 2, "not a number of seconds"),
         ("serve --heartbeat-timeout 0", 2, "would drop healthy tasks"),

@@ -206,7 +206,7 @@ def test_a_port_that_is_taken_is_an_error(coordinator, cli):
 
 
 def test_the_json_log(cli):
-    server = cli("serve", "--listen", "127.0.0.1:0", "--log-format", "JSON")
+    server = cli("serve", "--listen", "127.0.0.1:0", "--store", "memory", "--log-format", "JSON")
     address = server.expect(r'listening on ([^"]+)')[1]
     with suppress(ValueError), connect_sync(address, job=HOSTILE, task_id=0, num_tasks=1) as client:
         client.begin_loop()
@@ -218,13 +218,14 @@ def test_the_json_log(cli):
     entries = [json.loads(line) for line in server.err.splitlines()]
     assert [each["event"] for each in entries] == [
         "server",
+        "server",
         "joined",
         "started",
         "failed",
         "server",
     ]
-    assert re.fullmatch(r"\d{4}-.*T.*\+00:00", entries[3].pop("time"))
-    assert entries[3] == {
+    assert re.fullmatch(r"\d{4}-.*T.*\+00:00", entries[4].pop("time"))
+    assert entries[4] == {
         "level": "warning",
         "event": "failed",
         "message": f"task 0 failed: ValueError: {HOSTILE}",

@@ -261,4 +261,4 @@ def test_sigterm_stops_it_cleanly_while_clients_wait(coordinator, open_stream):
     coordinator.process.signal(signal.SIGTERM)
     coordinator.process.succeeds()
     said = [line.split(maxsplit=3)[3] for line in coordinator.process.err.splitlines()]
-    assert said[1:] == ["job 'job': task 0 joined as incarnation 1", "stopped"]
+    assert said[2:] == ["job 'job': task 0 joined as incarnation 1", "stopped"]

@@ -1,0 +1,48 @@
+"""gRPC's health service. Older releases of the library's lose all watchers when one leaves."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2
+
+from coordsvc.server.streams import Context
+from coordsvc_proto import wire
+
+SERVICE = "grpc.health.v1.Health"
+_KNOWN = ("", wire.SERVICE)
+_Response = health_pb2.HealthCheckResponse
+
+
+class Health:
+    def __init__(self) -> None:
+        self._status = _Response.NOT_SERVING
+        self._changed = asyncio.Event()
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        coding = (health_pb2.HealthCheckRequest.FromString, _Response.SerializeToString)
+        methods: dict[str, Any] = {
+            "Check": grpc.unary_unary_rpc_method_handler(self._check, *coding),
+            "Watch": grpc.unary_stream_rpc_method_handler(self._watch, *coding),
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
+
+    def set(self, serving: bool) -> None:
+        self._status = _Response.SERVING if serving else _Response.NOT_SERVING
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _check(self, request: Any, context: Context) -> Any:
+        if request.service not in _KNOWN:
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"the service here is {wire.SERVICE}")
+        return _Response(status=self._status)
+
+    async def _watch(self, request: Any, context: Context) -> AsyncIterator[Any]:
+        told = None
+        while True:
+            status = self._status if request.service in _KNOWN else _Response.SERVICE_UNKNOWN
+            if status == told:
+                await self._changed.wait()
+            else:
+                yield _Response(status=(told := status))
