@@ -1,17 +1,19 @@
 """The operators' side of the protocol, for the command line and the launcher."""
 
+from collections import deque
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import grpc
 
 from coordsvc_client._address import Address
-from coordsvc_client._channel import open_channel, resolve
+from coordsvc_client._channel import HEALTH, open_channel, resolve
 from coordsvc_client._errors import CoordinatorUnavailable, InvalidRequest
 from coordsvc_proto import admin, wire
 
 _R = TypeVar("_R")
 
+_PROBE_TIMEOUT = 0.5
 _REFUSALS = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.INVALID_ARGUMENT)
 
 
@@ -29,7 +31,10 @@ def ask(
     """Tries each address once, and blocks until one answers or `abandoned` is done."""
     method = f"/{wire.SERVICE}/{admin.METHODS[type(command)]}"
     failure = ""
-    for named in addresses:
+    # One of several that is silent, as a leader's dead machine is, goes to the back of the queue.
+    queue = deque((named, len(addresses) > 1) for named in addresses)
+    while queue:
+        named, probe = queue.popleft()
         try:
             candidates = resolve(named)
         except OSError as error:
@@ -38,8 +43,11 @@ def ask(
         for numeric in candidates:
             try:
                 with open_channel(named, numeric) as channel:
-                    call: Any = channel.unary_unary(method)
-                    return wire.parse(kind, _reply(call, command, timeout, abandoned))
+                    if probe and _is_silent(channel, abandoned):
+                        queue.append((named, False))
+                        break
+                    reply = _call(channel, method, wire.serialize(command), timeout, abandoned)
+                    return wire.parse(kind, reply)
             except grpc.FutureCancelledError:
                 raise CoordinatorUnavailable("the question was abandoned") from None
             except grpc.RpcError as error:
@@ -54,10 +62,23 @@ def ask(
     )
 
 
-def _reply(
-    call: Any, command: admin.Command, timeout: float, abandoned: Future[None] | None
+def _is_silent(channel: grpc.Channel, abandoned: Future[None] | None) -> bool:
+    try:
+        _call(channel, f"/{HEALTH}/Check", b"", _PROBE_TIMEOUT, abandoned)
+    except grpc.RpcError as error:
+        return error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+    return False
+
+
+def _call(
+    channel: grpc.Channel,
+    method: str,
+    request: bytes,
+    timeout: float,
+    abandoned: Future[None] | None,
 ) -> Any:
-    pending = call.future(wire.serialize(command), timeout=timeout)
+    call: Any = channel.unary_unary(method)
+    pending = call.future(request, timeout=timeout)
     if abandoned is not None:
         abandoned.add_done_callback(lambda _: pending.cancel())
     return pending.result()

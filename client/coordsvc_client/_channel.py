@@ -8,6 +8,8 @@ import grpc
 
 from coordsvc_client._address import Address
 
+HEALTH = "grpc.health.v1.Health"
+
 _OPTIONS = (
     # A proxy meant for downloads would cut long streams, and hide who is alive.
     ("grpc.enable_http_proxy", 0),

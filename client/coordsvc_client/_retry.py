@@ -19,11 +19,14 @@ class Outage:
         self._jitter = jitter
         self._delay = _FIRST_DELAY
         self._attempt = _FIRST_ATTEMPT
+        self._attempt_ends = math.inf
 
     def attempt_timeout(self, now: float) -> float:
-        """It grows, so that a black hole is given up on soon and a busy coordinator is not."""
+        """It grows when used up, so a black hole is given up on soon, and a busy server is not."""
+        if now >= self._attempt_ends:
+            self._attempt = min(self._attempt * _GROWTH, _LONGEST_ATTEMPT)
         timeout = max(min(self._attempt, self._deadline - now), _SHORTEST_ATTEMPT)
-        self._attempt = min(self._attempt * _GROWTH, _LONGEST_ATTEMPT)
+        self._attempt_ends = now + timeout
         return timeout
 
     def delay_after_failure(self, now: float) -> float | None:

@@ -17,6 +17,7 @@ import grpc
 from coordsvc_client import _process
 from coordsvc_client._address import Address
 from coordsvc_client._channel import local_host, open_channel, resolve, start_grpc
+from coordsvc_client._lookout import Lookout
 from coordsvc_client._retry import Outage
 from coordsvc_client._session import Session
 from coordsvc_proto import wire
@@ -51,6 +52,10 @@ class GrpcTransport:
         self._thread = threading.Thread(target=self._run, name="coordsvc-client", daemon=True)
         self._lock = threading.Lock()
         self._closing = threading.Event()
+        self._look_up = threading.Event()
+        """Cuts short the pause between two attempts."""
+        self._lookout = Lookout(self._on_takeover)
+        self._new_leader: Address | None = None
         self._stream: _Stream | None = None
         self._on_closed: list[Callable[[], None]] | None = None
         """Who waits for the thread to end, while it runs."""
@@ -65,6 +70,7 @@ class GrpcTransport:
     def close(self, on_closed: Callable[[], None]) -> None:
         with self._lock:
             self._closing.set()
+            self._look_up.set()
             if self._stream is not None:
                 self._stream.cancel()
             if self._on_closed is None:
@@ -85,6 +91,7 @@ class GrpcTransport:
             message = f"the connection to the coordinator failed with {error!r}; connect again"
             self._session.end(Error(ErrorCode.UNAVAILABLE, message))
         finally:
+            self._lookout.close()
             _process.unregister(self)
             with self._lock:
                 waiting, self._on_closed = self._on_closed or [], None
@@ -114,8 +121,14 @@ class GrpcTransport:
                 elif not warned:
                     warned = True
                     _log.warning("waiting for a coordinator at %s (%s)", where, self._last_failure)
-            if self._closing.wait(delay):
-                return
+            self._look_up.wait(delay)
+
+    def _on_takeover(self, named: Address) -> None:
+        with self._lock:
+            if self._stream is not None and self._stream.named != named:
+                self._stream.cancel()
+            self._new_leader = named
+            self._look_up.set()
 
     def _warn_of_leaving(self, where: str, waited: float) -> None:
         task_id, timeout = self._session.hello.task_id, self._connect_timeout
@@ -130,7 +143,14 @@ class GrpcTransport:
         )
 
     def _try_each_address(self, outage: Outage) -> bool:
-        for index, named in enumerate(self._addresses):
+        with self._lock:
+            if not self._wanted:
+                return False
+            if self._new_leader is not None:
+                self._start_with(self._new_leader)
+            self._new_leader = None
+            self._look_up.clear()
+        for named in self._addresses:
             try:
                 candidates = resolve(named)
             except OSError as error:
@@ -139,19 +159,24 @@ class GrpcTransport:
             for numeric in candidates:
                 if self._converse(named, numeric, outage.attempt_timeout(time.monotonic())):
                     # The one that worked is the likeliest to work again within the grace period.
-                    self._addresses = self._addresses[index:] + self._addresses[:index]
+                    self._start_with(named)
                     return True
         return False
+
+    def _start_with(self, named: Address) -> None:
+        index = self._addresses.index(named)
+        self._addresses = self._addresses[index:] + self._addresses[:index]
 
     def _converse(self, named: Address, numeric: Address, timeout: float) -> bool:
         """Runs one stream to its end. Says whether the coordinator welcomed it."""
         with self._lock:
-            if not self._wanted:
+            if not self._wanted or self._new_leader not in (None, named):
                 return False
             _process.note_peer(numeric)
             self._session.local_host = local_host(numeric) or self._session.local_host
             stream = self._stream = _Stream(self._session, named, numeric, self._metadata)
-        code, details = stream.run(timeout)
+        others = set(self._addresses) - {named}
+        code, details = stream.run(timeout, lambda: self._lookout.watch_only(others))
         if code in _FINAL_CODES:
             ours, meaning = _FINAL_CODES[code]
             self._session.end(Error(ours, f"{named} {meaning} ({details})"))
@@ -170,6 +195,7 @@ class _Stream:
         numeric: Address,
         metadata: tuple[tuple[str, str], ...],
     ) -> None:
+        self.named = named
         self.welcomed = False
         self._session = session
         self._open = True
@@ -185,7 +211,9 @@ class _Stream:
         if (call := self._call) is not None:
             call.cancel()
 
-    def run(self, welcome_timeout: float) -> tuple[grpc.StatusCode, str]:
+    def run(
+        self, welcome_timeout: float, on_welcome: Callable[[], None]
+    ) -> tuple[grpc.StatusCode, str]:
         watchdog = threading.Timer(welcome_timeout, self.cancel)
         watchdog.daemon = True
         watchdog.start()
@@ -202,6 +230,7 @@ class _Stream:
                 if not self.welcomed and self._session.connected:
                     self.welcomed = True
                     watchdog.cancel()
+                    on_welcome()
         except grpc.RpcError as failure:
             failure.__traceback__ = None  # It is the call itself, which this would keep alive.
             return failure.code(), str(failure.details())

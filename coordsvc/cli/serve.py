@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--store",
         default=DEFAULT_STORE,
-        help="where jobs are kept: sqlite:PATH or memory (default: %(default)s)",
+        help="sqlite:PATH, etcd://HOSTS/PREFIX or memory (default: %(default)s)",
     )
     parser.add_argument(
         "--recovery-grace",

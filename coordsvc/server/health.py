@@ -8,9 +8,9 @@ import grpc
 from grpc_health.v1 import health_pb2
 
 from coordsvc.server.streams import Context
+from coordsvc_client._channel import HEALTH
 from coordsvc_proto import wire
 
-SERVICE = "grpc.health.v1.Health"
 _KNOWN = ("", wire.SERVICE)
 _Response = health_pb2.HealthCheckResponse
 
@@ -26,7 +26,7 @@ class Health:
             "Check": grpc.unary_unary_rpc_method_handler(self._check, *coding),
             "Watch": grpc.unary_stream_rpc_method_handler(self._watch, *coding),
         }
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(HEALTH, methods)])
 
     def set(self, serving: bool) -> None:
         self._status = _Response.SERVING if serving else _Response.NOT_SERVING

@@ -14,7 +14,6 @@ import grpc
 from grpc_reflection.v1alpha import reflection
 
 from coordsvc.core import Refused, Timing
-from coordsvc.server import health
 from coordsvc.server.engine import NotLeading
 from coordsvc.server.http import HttpServer
 from coordsvc.server.office import Office
@@ -22,7 +21,7 @@ from coordsvc.server.routes import respond
 from coordsvc.server.streams import Context
 from coordsvc.store import MemoryStore, Store
 from coordsvc_client._address import Address
-from coordsvc_client._channel import resolve
+from coordsvc_client._channel import HEALTH, resolve
 from coordsvc_proto import admin, limits, wire
 from coordsvc_proto.checks import Invalid
 
@@ -165,7 +164,7 @@ class Server:
         handler = grpc.method_handlers_generic_handler(wire.SERVICE, methods)
         self._grpc.add_generic_rpc_handlers([handler])
         self._office.health.add_to(self._grpc)
-        services = (wire.SERVICE, health.SERVICE, reflection.SERVICE_NAME)
+        services = (wire.SERVICE, HEALTH, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(services, self._grpc)
 
     async def _session(self, batches: AsyncIterator[bytes], context: Context) -> None:

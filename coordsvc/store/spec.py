@@ -4,11 +4,14 @@ import os.path
 from pathlib import Path
 
 from coordsvc.store.base import Store
+from coordsvc.store.etcd import EtcdStore
 from coordsvc.store.memory import MemoryStore
 from coordsvc.store.sqlite import SqliteStore
+from coordsvc_client._address import parse_address
 from coordsvc_proto.checks import Invalid
 
 DEFAULT_STORE = "sqlite:./coordsvc.db"
+_ETCD_PORT = 2379
 
 
 def parse_store(spec: str) -> Store:
@@ -19,7 +22,21 @@ def parse_store(spec: str) -> Store:
             return MemoryStore()
         case "sqlite":
             return SqliteStore(_sqlite_path(rest.strip()))
-    raise Invalid(f"--store {spec!r} is no store; give sqlite:PATH or memory")
+        case "etcd":
+            return _etcd_store(rest)
+    raise Invalid(f"--store {spec!r} is no store; give sqlite:PATH, etcd://HOSTS/PREFIX or memory")
+
+
+def _etcd_store(text: str) -> EtcdStore:
+    hosts, _, prefix = text.removeprefix("//").partition("/")
+    members = [each for each in hosts.split(",") if each.strip()]
+    if not (text.startswith("//") and members and prefix.strip("/")) or "://" in text:
+        raise Invalid(
+            "--store etcd: takes the members, with no scheme, and then a prefix for the keys; "
+            "write it as etcd://host1:2379,host2:2379,host3:2379/coordsvc"
+        )
+    addresses = [parse_address(each, "etcd member", default_port=_ETCD_PORT) for each in members]
+    return EtcdStore(addresses, prefix.strip("/"))
 
 
 def _sqlite_path(text: str) -> Path:

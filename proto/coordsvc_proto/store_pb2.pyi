@@ -184,3 +184,21 @@ class Told(_message.Message):
     outcome_id: int
     task_id: int
     def __init__(self, kind: _Optional[str] = ..., outcome_id: _Optional[int] = ..., task_id: _Optional[int] = ...) -> None: ...
+
+class Entry(_message.Message):
+    __slots__ = ("forgotten_jobs", "erased", "rows")
+    FORGOTTEN_JOBS_FIELD_NUMBER: _ClassVar[int]
+    ERASED_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    forgotten_jobs: _containers.RepeatedScalarFieldContainer[str]
+    erased: _containers.RepeatedScalarFieldContainer[str]
+    rows: _containers.RepeatedCompositeFieldContainer[Row]
+    def __init__(self, forgotten_jobs: _Optional[_Iterable[str]] = ..., erased: _Optional[_Iterable[str]] = ..., rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ...) -> None: ...
+
+class Row(_message.Message):
+    __slots__ = ("name", "data")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    data: bytes
+    def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...

@@ -1,6 +1,10 @@
+import os
+import shutil
+
 import pytest
 
 from tests.processes.conftest import cli, python, same_start_in_any_order  # noqa: F401
+from tests.stores.etcd_cluster import Etcd
 from tests.stores.team import Service, Team
 
 
@@ -18,3 +22,20 @@ def team(python):  # noqa: F811
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "jobs.db"
+
+
+@pytest.fixture(scope="session")
+def etcd_cluster(tmp_path_factory):
+    if shutil.which("etcd") is None:
+        reason = "etcd is not installed; on Debian: apt-get install etcd-server"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    cluster = Etcd(tmp_path_factory.mktemp("etcd"))
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture
+def etcd(etcd_cluster):
+    """Three members, all up, and a prefix that no test has used."""
+    etcd_cluster.prepare()
+    return etcd_cluster

@@ -1,11 +1,16 @@
-"""A job with every kind of record, and every field set somewhere. format-1.db holds it."""
+"""A job with every kind of record, and every field set somewhere."""
 
 from dataclasses import fields, is_dataclass
+from pathlib import Path
 
 from coordsvc.core import Write
 from coordsvc.core import records as r
 from coordsvc_proto import messages as m
 from coordsvc_proto.taskset import NO_TASKS, TaskSet
+
+# Both hold WRITES, as saved in format 1. Every later release must read them, so never remake them.
+SAVED_FILE = Path(__file__).with_name("format-1.db")
+SAVED_ENTRY = Path(__file__).with_name("format-1.entry")
 
 JOB = 'naïve "job"\x00/1'
 _PAIR = TaskSet.of([0, 1])

@@ -46,12 +46,12 @@ class Place:
             return contents(self.loaded)
 
 
-@pytest.fixture(params=["memory", "sqlite"])
+@pytest.fixture(params=["memory", "sqlite", "etcd"])
 def place(request, path):
     if request.param == "memory":
         only = MemoryStore()
         return Place(lambda: only)
-    spec = f"sqlite:{path}"
+    spec = f"sqlite:{path}" if request.param == "sqlite" else request.getfixturevalue("etcd").spec
     return Place(lambda: parse_store(spec))
 
 

@@ -3,7 +3,6 @@
 import shutil
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -13,8 +12,6 @@ from coordsvc.store import StoreError, parse_store
 from coordsvc_proto import messages as m
 from tests.stores import samples
 from tests.stores.samples import contents, contents_after, put
-
-SAVED = Path(__file__).with_name("format-1.db")
 
 
 async def load(path):
@@ -31,12 +28,12 @@ def execute(path, script):
 
 
 async def test_a_file_of_format_1_is_read(path):
-    shutil.copy(SAVED, path)
+    shutil.copy(samples.SAVED_FILE, path)
     assert await load(path) == contents_after(samples.WRITES)
 
 
 def test_a_coordinator_serves_the_jobs_in_a_file_of_format_1(service, path):
-    shutil.copy(SAVED, path)
+    shutil.copy(samples.SAVED_FILE, path)
     coordinator = service(f"sqlite:{path}")
     assert "restored 3 jobs" in coordinator.process.err
     assert coordinator.status("failed").reason == "aborted: bad data"
@@ -74,7 +71,7 @@ SPOILED = {
 @pytest.mark.parametrize("kind", SPOILED)
 async def test_a_file_that_cannot_be_trusted_is_refused_and_left_as_it_is(path, kind):
     spoil, complaint = SPOILED[kind]
-    shutil.copy(SAVED, path)
+    shutil.copy(samples.SAVED_FILE, path)
     spoil(path)
     before = path.read_bytes()
     with pytest.raises(StoreError, match=f"{path} .*{complaint}"):
@@ -83,7 +80,7 @@ async def test_a_file_that_cannot_be_trusted_is_refused_and_left_as_it_is(path, 
 
 
 async def test_a_flipped_bit_is_refused_or_changes_nothing(path):
-    saved, expected, refused = SAVED.read_bytes(), contents_after(samples.WRITES), 0
+    saved, expected, refused = samples.SAVED_FILE.read_bytes(), contents_after(samples.WRITES), 0
     for offset in [*range(0, 100, 3), *(at for at in range(100, len(saved), 7) if saved[at])]:
         spoiled = bytearray(saved)
         spoiled[offset] ^= 1 << offset % 8

@@ -1,0 +1,65 @@
+"""The lease on which a coordinator leads.
+
+Only the speed of a failover depends on time. Whatever a leader does, etcd checks its lease first.
+"""
+
+import threading
+import time
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+
+from coordsvc.store.base import StoreError
+from coordsvc.store.etcd.cluster import Cluster, Failed, Gone
+
+# The least that outlasts a silent member: a renewal times out there, and is tried at the next.
+_SECONDS = 3
+_RENEWAL_INTERVAL = 0.5
+_RENEWAL_TIMEOUT = 1.0
+_RETRY_INTERVAL = 0.05
+
+
+class Lease:
+    """Renews itself from a thread, which a long turn of the event loop does not hold up."""
+
+    def __init__(self, cluster: Cluster, timeout: float) -> None:
+        granted = cluster.grant(_SECONDS, timeout)
+        self.id = granted.id
+        self.end: Future[str] = Future()
+        """Why it is no longer renewed."""
+        self._cluster = cluster
+        self._ended = threading.Event()
+        # etcd extends every lease after an election of its own, so that is worth waiting for.
+        self._patience = 2 * granted.seconds
+        self._thread = threading.Thread(target=self._renew, name="coordsvc-lease", daemon=True)
+        self._thread.start()
+
+    def give_up(self, cause: str) -> None:
+        with suppress(InvalidStateError):
+            self.end.set_result(cause)
+        self._ended.set()
+
+    def ends_within(self, seconds: float) -> bool:
+        return self._ended.wait(seconds)
+
+    def revoke(self, timeout: float) -> None:
+        """Spares the next leader the wait for its expiry."""
+        self.give_up("it has resigned")
+        try:
+            with suppress(Gone):
+                self._cluster.revoke(self.id, timeout)
+        finally:
+            self._thread.join()
+
+    def _renew(self) -> None:
+        pause, failing_since = _RENEWAL_INTERVAL, None
+        while not self.ends_within(pause):
+            try:
+                if self._cluster.renew(self.id, _RENEWAL_TIMEOUT).seconds <= 0:
+                    self.give_up("its lease has expired")
+                pause, failing_since = _RENEWAL_INTERVAL, None
+            except (Failed, StoreError) as failure:
+                pause, failing_since = _RETRY_INTERVAL, failing_since or time.monotonic()
+                if time.monotonic() - failing_since > self._patience:
+                    self.give_up(
+                        f"etcd has not renewed its lease for {self._patience} s ({failure})"
+                    )

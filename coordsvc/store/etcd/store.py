@@ -1,0 +1,72 @@
+"""The store's interface, over calls that block."""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from coordsvc.core import Write
+from coordsvc.core.records import Record
+from coordsvc.store.base import Deposed, Store, StoreError
+from coordsvc.store.etcd.cluster import Cluster, Failed
+from coordsvc.store.etcd.election import Election, Term
+from coordsvc.store.etcd.journal import Journal
+from coordsvc.store.rows import net_changes, records_by_job
+from coordsvc_client._address import Address
+
+
+class EtcdStore(Store):
+    elects = True
+    _term: Term
+    _journal: Journal
+
+    def __init__(self, members: list[Address], prefix: str) -> None:
+        """`prefix` has no slash at either end."""
+        self._where = f"etcd://{','.join(map(str, members))}/{prefix}"
+        self._prefix = f"/{prefix}/".encode(errors="surrogateescape")
+        self._cluster = Cluster(members)
+        self._election = Election(self._cluster, self._prefix, self._where)
+        self._thread = ThreadPoolExecutor(1, "coordsvc-etcd")
+
+    def __str__(self) -> str:
+        return self._where
+
+    async def load(self) -> dict[str, list[Record]]:
+        return await asyncio.wrap_future(self._thread.submit(self._load))
+
+    async def write(self, writes: Sequence[Write]) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._write, writes))
+
+    async def confirm(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._term.transact, []))
+
+    async def watch(self) -> None:
+        raise Deposed(await asyncio.shield(asyncio.wrap_future(self._term.lease.end)))
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._close)
+
+    def _load(self) -> dict[str, list[Record]]:
+        self._term = self._election.win()
+        self._journal = Journal(self._cluster, self._term, self._prefix)
+        try:
+            return records_by_job(self._journal.load())
+        except ValueError as error:
+            raise StoreError(
+                f"{self} is damaged ({error}); give --store another prefix to start with no jobs, "
+                "and restart their workers from their checkpoints"
+            ) from None
+
+    def _write(self, writes: Sequence[Write]) -> None:
+        self._journal.append(net_changes(writes))
+
+    def _close(self) -> None:
+        self._election.withdraw()
+        self._resign()
+        self._cluster.close()
+        self._thread.shutdown()
+        self._resign()  # It may have been elected meanwhile, and that lease must not be renewed.
+
+    def _resign(self) -> None:
+        with suppress(Failed, StoreError):  # Then the lease expires.
+            self._election.resign()
