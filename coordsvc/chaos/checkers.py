@@ -234,7 +234,7 @@ def _was_waiting(
 
 
 def _check_advance(history: History, watched: list[Operation], calm: float) -> Iterator[str]:
-    done = {each.task for each in watched if (each.kind, each.name) == ("leave", "done")}
+    done = {each.task for each in watched if each.left_as_done}
     passes = by_task(each for each in watched if each.ended > calm and each.outcome == OK)
     has_rounds = any(each.round for each in watched)
     for task in sorted(set(range(history.num_tasks)) - done):

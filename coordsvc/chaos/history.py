@@ -73,6 +73,10 @@ class Operation:
     def ended(self) -> float:
         return math.inf if self.end is None else self.end
 
+    @property
+    def left_as_done(self) -> bool:
+        return (self.kind, self.name, self.outcome) == ("leave", "done", OK)
+
     def __str__(self) -> str:
         what = self.kind if self.name in ("", self.kind) else f"{self.kind} {self.name!r}"
         where = f" in round {self.use[0]}" if self.use and self.use[0] else ""

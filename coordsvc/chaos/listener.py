@@ -148,7 +148,7 @@ class Listener:
         answer = wire.parse(m.ServerFrame, body).body if kind == Frame.ANSWERED else None
         assert not isinstance(answer, m.Welcome | m.Goodbye)
         recorder.end(operation, request, answer)
-        connection.done |= request == m.Leave(m.LeaveReason.DONE) and isinstance(answer, m.Done)
+        connection.done |= operation.left_as_done
         return operation
 
 

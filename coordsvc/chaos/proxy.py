@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
 from typing import cast
 
 from coordsvc_client._address import Address
@@ -13,7 +12,7 @@ _FRAME_HEADER, _DATA_FRAME = 9, 0  # Of HTTP/2.
 class Proxy:
     """What it holds back is delivered later, as TCP would resend it, unless it is cut first."""
 
-    def __init__(self, target: Callable[[], Address]) -> None:
+    def __init__(self, target: Address) -> None:
         self.target = target
         self.refusing = self.holds_requests = self.holds_replies = False
         self.delay = 0.0
@@ -122,7 +121,7 @@ class _End(asyncio.Protocol):
 
     async def _dial(self) -> None:
         try:
-            host, port = self._proxy.target()
+            host, port = self._proxy.target
             await self._loop.create_connection(lambda: _End(self._proxy, self), host, port)
         except OSError:
             self._dialling = None

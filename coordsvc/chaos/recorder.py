@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from coordsvc.chaos.history import CANCELLED, OK, Kind, Operation, RoundView
+from coordsvc_client._lifetime import CLOSED
 from coordsvc_client._round import Membership, make_release
 from coordsvc_client._witness import Answered
 from coordsvc_proto import messages as m
@@ -64,6 +65,10 @@ class Recorder:
         return operation
 
     def end(self, operation: Operation, request: m.Request, answer: m.Answer | None) -> None:
+        if isinstance(request, m.Leave) and isinstance(answer, m.Error):
+            # The coordinator confirms a leaving by ending the session. So does a client in a hurry.
+            confirmed = answer.code is m.ErrorCode.LEFT and answer != CLOSED
+            answer = m.Done() if confirmed else answer
         operation.end, operation.outcome = self._clock(), CANCELLED if answer is None else OK
         if isinstance(answer, m.Error):
             operation.outcome, operation.error = answer.code.name, operation.error or answer.message

@@ -63,7 +63,7 @@ class Rig:
             workers = list(self._running.values())
             for worker in workers:
                 worker.kill()
-            await self.coordinator.kill()
+            await self.coordinator.close()
             for worker in workers:
                 await worker.exit()
             await self._listener.close()
@@ -78,7 +78,7 @@ class Rig:
     async def start(self, plan: Plan, task: int) -> Worker:
         self.history.num_tasks = plan.num_tasks
         if (proxy := self.proxies.get(task)) is None:
-            await (proxy := Proxy(lambda: self.coordinator.address)).start()
+            await (proxy := Proxy(self.coordinator.address)).start()
             self.proxies[task] = proxy
         launch_id = secrets.token_hex(8)
         environment = replace(plan, job=self.job).worker_environment(

@@ -3,8 +3,8 @@
 import asyncio
 import json
 import os
-import re
 import signal
+import socket
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -18,7 +18,7 @@ from coordsvc.launch import StartError
 from coordsvc.launch.process import WorkerProcess, describe_exit
 from coordsvc.text import printable
 from coordsvc_client import CoordinatorUnavailable
-from coordsvc_client._address import Address, parse_address
+from coordsvc_client._address import Address
 from coordsvc_client._admin import UnknownJob, ask
 from coordsvc_proto import admin
 from coordsvc_proto.status import JobStatus
@@ -39,11 +39,17 @@ class ServerProcess:
         on_event: Callable[[Event], None],
     ) -> None:
         """`timeouts` has `serve`'s flags, spelt as Python names."""
-        self.address = Address("127.0.0.1", 0)
+        # Bound but not listening, it keeps outgoing connections off the port during a restart.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        self.address = Address(*self._reservation.getsockname())
+        if sys.platform != "linux":  # Elsewhere it would keep the coordinator off, too.
+            self._reservation.close()
         self.process: WorkerProcess | None = None
         """None while it is down on purpose."""
         self._flags = [f"--{name.replace('_', '-')}={value}" for name, value in timeouts.items()]
-        self._flags += ["--store=memory", "--log-format=json"]
+        self._flags += [f"--store=sqlite:{directory / 'coordsvc.db'}", "--log-format=json"]
         self._clock = clock
         self._on_event = on_event
         self._listening = False
@@ -80,6 +86,10 @@ class ServerProcess:
         await process.clean_up()
         return process.returncode == -signal.SIGKILL
 
+    async def close(self) -> None:
+        await self.kill()
+        self._reservation.close()
+
     def resident_bytes(self) -> int | None:
         """None where there is no /proc."""
         if self.process is not None and self._listening:
@@ -102,9 +112,7 @@ class ServerProcess:
         for line in lines.decode(errors="replace").splitlines():
             event = self._parse(line.removeprefix(_PREFIX))
             self._last_words = printable(event.message)
-            found = re.match(r"listening on (\S+?),?(\s|$)", event.message)
-            if found and event.event == "server":
-                self.address, self._listening = parse_address(found[1], "the address"), True
+            self._listening |= event.event == "server" and event.message.startswith("listening on")
             self._on_event(event)
 
     def _parse(self, line: str) -> Event:

@@ -1,6 +1,7 @@
 """What each worker was doing at each moment, as its own calls and its peers' releases show."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -10,6 +11,7 @@ from coordsvc.chaos.history import OK, OPEN, History, Operation, by_task
 
 State = Literal["computing", "waiting", "unsynced", "dead"]
 _WAITS = ("begin_loop", "barrier", "setup")
+_LOG_DELAY = 0.005  # A loss is logged after the release that it brings about is sent.
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +61,13 @@ def thinned(row: list[Span], width: float) -> Iterator[Span]:
 
 
 def _left_out(history: History) -> dict[tuple[int, int], float]:
-    """By task and round, when a peer first went on without it."""
+    """By task and round, when the coordinator or a peer first said that it was out."""
     found: dict[tuple[int, int], float] = {}
+    starts = history.round_starts()
+    for event in history.events:
+        index = bisect_right(starts, event.time - _LOG_DELAY, key=lambda start: start[0])
+        if index and event.event in ("lost", "dropped_out") and event.task is not None:
+            found.setdefault((event.task, starts[index - 1][1].number), event.time)
     for each in history.operations:
         if each.round is not None:
             number, departed = each.round.number - 1, each.round.departed
@@ -97,7 +104,7 @@ class _Row:
                 self._out_at = min(self._out_at, each.start)
             elif each.kind == "leave":
                 ending = f"left as {each.name}" + (f": {each.error}" if each.error else "")
-                if each.name == "done" and each.outcome == OK:
+                if each.left_as_done:
                     self._done_at = each.start
         self._catch_up(exit_at)
         if exit_at < math.inf:
@@ -110,7 +117,7 @@ class _Row:
         return [each for each in whole if each.end > each.start]
 
     def _wait(self, call: Operation) -> None:
-        outcome = "" if call.outcome in (OK, OPEN) else f", until {call.error or call.outcome}"
+        outcome = "" if call.outcome in (OK, OPEN) else f"; then: {call.error or call.outcome}"
         at = f"at {call.name}{outcome}"
         self._change(call.start, "waiting", at, f"waiting {at}")
         if call.end is None:

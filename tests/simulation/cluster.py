@@ -40,6 +40,7 @@ class Cluster:
         self.core = None
         self._streams_opened = 0
         self._starts = 0
+        self._doom = None
         self._alarm = math.inf
         self.start_coordinator()
 
@@ -56,22 +57,26 @@ class Cluster:
         for stream in list(self.streams.values()):
             stream.cut()
 
+    def crash_at_the_next_write(self, *, stores, then):
+        """Just before it, or just after it, with its answers reaching only some clients."""
+        self._doom = types.SimpleNamespace(stores=stores, then=then)
+
+    def spare_the_coordinator(self):
+        self._doom = None
+
     def handle(self, event):
         if self.core is None:
             return None
         effects = self.core.handle(event, self.clock.now)
         if effects.writes:
             self.writes += 1
-            run_blocking(self.store.write(effects.writes))
-        self.log += [line.text for line in effects.log]
-        self.history.events += [
-            Event(self.clock.now, line.event, line.text, line.task_id) for line in effects.log
-        ]
-        for send in effects.sends:
-            body = self.over_the_wire(ServerFrame((), (), send.body))
-            for link, call_id in send.to:
-                if link.stream in self.streams:
-                    self.streams[link.stream].to_client((call_id, body, send.mark))
+            doom, self._doom = self._doom, None
+            if doom is None or doom.stores:
+                run_blocking(self.store.write(effects.writes))
+            if doom is not None:
+                return self._crash_in_mid_write(doom, effects)
+        self._note(effects)
+        self._send(effects)
         if (deadline := self.core.next_deadline()) < self._alarm:
             self._alarm = deadline
             self.clock.at(deadline, self._ring)
@@ -105,6 +110,28 @@ class Cluster:
         for worker in self.workers:
             worker.recording = False
             worker.discard()
+
+    def _note(self, effects):
+        self.log += [line.text for line in effects.log]
+        self.history.events += [
+            Event(self.clock.now, line.event, line.text, line.task_id) for line in effects.log
+        ]
+
+    def _send(self, effects):
+        for send in effects.sends:
+            body = self.over_the_wire(ServerFrame((), (), send.body))
+            for link, call_id in send.to:
+                if link.stream in self.streams:
+                    self.streams[link.stream].to_client((call_id, body, send.mark))
+
+    def _crash_in_mid_write(self, doom, effects):
+        self.core = None
+        if doom.stores:
+            self._note(effects)
+            self._send(effects)
+        for stream in list(self.streams.values()):
+            stream.cut(lets_replies_arrive=self.random.random() < 0.5)
+        doom.then()
 
     def _ring(self):
         if self._alarm <= self.clock.now:
@@ -141,8 +168,9 @@ class Stream:
         """Behind what has been sent already, as when a process exits."""
         self._upstream(lambda: self.loses_requests or self._server_notices())
 
-    def cut(self):
-        self.loses_requests = self.loses_replies = True
+    def cut(self, lets_replies_arrive=False):
+        self.loses_requests = True
+        self.loses_replies |= not lets_replies_arrive
         self._upstream(self._server_notices)
         self._downstream(self._client_notices)
 

@@ -37,6 +37,8 @@ FAULTS = (
     "preempt",
     "exclude",
     "crash coordinator",
+    "crash before storing",
+    "crash before sending",
 )
 STEP_SECONDS = 1.0
 TIME_TO_RECOVER = 2000.0
@@ -84,6 +86,7 @@ class Run:
             if sample_memory_every and cluster.core is not None:
                 cluster.history.memory.append(cluster.coordinator_size())
         clock.run_until(max(clock.now, self.faulty_until) + 4 * HEARTBEAT_TIMEOUT)
+        cluster.spare_the_coordinator()
         status = cluster.handle(admin.GetJobRequest("job"))
         cluster.history.job_state = getattr(status, "state", "")
         cluster.history.calm_since, cluster.history.must_finish = self.faulty_until, True
@@ -270,6 +273,17 @@ class Run:
         self.cluster.crash_coordinator()
         self.cluster.clock.after(seconds, self.cluster.start_coordinator)
         return True
+
+    def crash_before_storing(self, victim, alive, seconds, stores=False):
+        def restart_later():
+            self.fired["crash before sending" if stores else "crash before storing"] += 1
+            self.cluster.clock.after(seconds, self.cluster.start_coordinator)
+
+        self.cluster.crash_at_the_next_write(stores=stores, then=restart_later)
+        return False  # It has not fired yet.
+
+    def crash_before_sending(self, victim, alive, seconds):
+        return self.crash_before_storing(victim, alive, seconds, stores=True)
 
 
 if __name__ == "__main__":

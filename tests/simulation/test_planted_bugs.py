@@ -38,6 +38,15 @@ def a_drop_out_is_counted_twice(monkeypatch):
     wrap(monkeypatch, in_round._Use, "on_drop", on_drop)
 
 
+def a_drop_out_takes_a_bystander_along(monkeypatch):
+    def drop_out(original, barriers, client, because):
+        original(barriers, client, because)
+        if because == "it was lost" and (synced := barriers._context.roster.synced):
+            original(barriers, synced[min(synced)], because)
+
+    wrap(monkeypatch, Barriers, "drop_out", drop_out)
+
+
 def a_task_that_dropped_out_slips_back_in(monkeypatch):
     def arrive(original, barriers, call, request):
         roster, client = barriers._context.roster, call.client
@@ -94,11 +103,17 @@ BUGS = {
 }
 
 
-@pytest.mark.parametrize("guarantee", CHECKERS)
-def test_the_checker_catches_its_bug(guarantee, monkeypatch, caplog):
+@pytest.mark.parametrize(
+    ("guarantee", "plant"),
+    [
+        *((name, BUGS[name]) for name in CHECKERS),
+        ("no-early-release", a_drop_out_takes_a_bystander_along),
+    ],
+)
+def test_the_checker_catches_its_bug(guarantee, plant, monkeypatch, caplog):
     caplog.set_level(logging.ERROR, "coordsvc_client")
     with monkeypatch.context() as patches:
-        BUGS[guarantee](patches)
+        plant(patches)
         caught = next((seed for seed in range(1000) if guarantee in Run(seed).play()), None)
     assert caught is not None
     assert Run(caught).play() == {}
