@@ -19,14 +19,16 @@ def weights(output):
     return json.loads(re.search(r"weights: (.*)", output)[1])
 
 
-def test_the_demo_on_a_terminal(script):
+def test_the_demo_on_a_terminal(script, tmp_path):
     demo = script(
         """
         import os, pty, sys
-        status = pty.spawn([sys.executable, "-m", "coordsvc", "demo"])
+        flags = ["--timeline", os.environ["TIMELINE"]]
+        status = pty.spawn([sys.executable, "-m", "coordsvc", "demo", *flags])
         sys.exit(os.waitstatus_to_exitcode(status))
         """,
         TERM="xterm",
+        TIMELINE=str(tmp_path / "demo.html"),
     )
     screen = demo.succeeds()
     assert "task 0 lost: killed by SIGKILL" in screen
@@ -36,6 +38,7 @@ def test_the_demo_on_a_terminal(script):
     assert re.search(r"worker 0 +training +shards 0-2 +incarnation 2", screen)
     assert "all 4 workers end with the same weights" in screen
     assert float(re.search(r"test accuracy (\S+)", screen)[1]) >= 0.95
+    assert "tasks 0-3; task 0 joined" in (tmp_path / "demo.html").read_text()
 
 
 @pytest.mark.parametrize("example", ["train_loop.py", "train_loop_blocking.py"])
@@ -69,3 +72,11 @@ def test_the_job_fails_with_its_parameter_server(coordinator, python):
     worker = python(PARAMETER_SERVER, "worker", **coordinator.variables())
     assert worker.wait() == 1
     assert "observer 1 is not recoverable" in worker.err
+
+
+def test_the_manual_s_pytest_example(python, tmp_path, monkeypatch):
+    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "test_example.py").write_text(source)
+    monkeypatch.chdir(ROOT)
+    flags = ("-p", "no:cacheprovider", "-c", "/dev/null", "--basetemp", tmp_path / "tmp")
+    assert "1 passed" in python("-m", "pytest", *flags, tmp_path).succeeds()
