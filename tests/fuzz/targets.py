@@ -1,0 +1,43 @@
+"""Every target. Each is a function of bytes that raises on a fault, and returns what happened."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import NamedTuple
+
+from tests.fuzz.choices import seeded
+
+
+class Target(NamedTuple):
+    module: str
+    sample: Callable[[int], bytes]
+    """The input for a seed: for the tests, and for the fuzzer to start from."""
+
+
+def _batch(seed):
+    return import_module("tests.fuzz.decoding").sample_batch(seed)
+
+
+TARGETS = {
+    "decoding": Target("decoding", _batch),
+    "server_bytes": Target("server", _batch),
+    "server_frames": Target("server", partial(seeded, longest=1000)),
+}
+
+
+def load(name):
+    """Not at import: the fuzzer must instrument the product first, and only some need JAX."""
+    return getattr(import_module(f"tests.fuzz.{TARGETS[name].module}"), name)
+
+
+def run_seeds(name, seeds):
+    """Counts what happened."""
+    target, happened = load(name), Counter()
+    for seed in seeds:
+        try:
+            happened.update(target(TARGETS[name].sample(seed)))
+        except Exception as error:
+            error.add_note(f"replay it with: python -m tests.fuzz.run {name} --seed {seed}")
+            raise
+    return happened
