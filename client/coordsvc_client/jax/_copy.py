@@ -5,7 +5,7 @@ import struct
 from collections.abc import Sequence
 
 from coordsvc_client.jax._errors import StepAborted
-from coordsvc_client.jax._leaves import HostArray, bytes_of, empty, to_host
+from coordsvc_client.jax._leaves import HostArray, Leaf, bytes_of, empty, to_host
 from coordsvc_client.jax._links import Link, Patience
 from coordsvc_client.jax._state import Snapshot, leaves_from_json, leaves_to_json
 
@@ -23,10 +23,12 @@ def send_state(link: Link, state: Snapshot, patience: Patience) -> None:
 
 def receive_state(link: Link, step: int, like: Snapshot, patience: Patience) -> Snapshot:
     [length] = _LENGTH.unpack(link.receive(_LENGTH.size, patience))
-    description = json.loads(link.receive(length, patience))
-    if description["step"] != step:
-        raise StepAborted(f"{link.peer} holds step {description['step']}, not {step}")
-    leaves = leaves_from_json(description["leaves"])
+    try:
+        theirs, leaves = _read_description(link.receive(length, patience))
+    except (ValueError, RecursionError) as error:
+        raise StepAborted(f"{link.peer} sent a damaged description of its state: {error}") from None
+    if theirs != step:
+        raise StepAborted(f"{link.peer} holds step {theirs}, not {step}")
 
     def read(index: int) -> HostArray:
         data = empty(leaves[index].shape, leaves[index].dtype)
@@ -34,6 +36,13 @@ def receive_state(link: Link, step: int, like: Snapshot, patience: Patience) -> 
         return data
 
     return like.replaced(step, leaves, "the job's state", read)
+
+
+def _read_description(text: bytes) -> tuple[int, list[Leaf]]:
+    match json.loads(text):
+        case {"step": int(step), "leaves": leaves}:
+            return step, leaves_from_json(leaves)
+    raise ValueError("it lacks the step or the leaves")
 
 
 def providers(joiner: int, sources: Sequence[int], joiners: Sequence[int]) -> list[int]:

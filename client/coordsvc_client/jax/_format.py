@@ -84,7 +84,10 @@ def check_copy(folder: Path, step: int) -> dict[str, Any]:
 
 
 def read_copy(folder: Path, contents: dict[str, Any], like: Snapshot) -> Snapshot:
-    leaves = leaves_from_json(contents["leaves"])
+    try:
+        leaves = leaves_from_json(contents["leaves"])
+    except ValueError as error:
+        raise Damaged(f"in its {_MANIFEST}, {error}") from None
     names = {index: name for name, index in contents["arrays"].items()}
     arrays: dict[str, Any] = {}
 

@@ -32,6 +32,7 @@ class Group:
         self._me: int = rnd.members[rnd.rank]
         self._offer: Future[Snapshot] = Future()
         self._round_over = threading.Event()
+        self._served: set[int] = set()
         port.open_for(rnd.number, self._welcome)
 
     def offer(self, state: Snapshot) -> None:
@@ -79,7 +80,9 @@ class Group:
         rnd = self._round
         if purpose == Purpose.RING and sender == rnd.members[rnd.rank - 1]:
             return None if self.ring.incoming else partial(setattr, self.ring, "incoming")
-        if purpose == Purpose.COPY and sender in rnd.joined:
+        if purpose == Purpose.COPY and sender in rnd.joined and sender not in self._served:
+            # A joiner asks each member once, and each copy holds a thread until the round ends.
+            self._served.add(sender)
             return self._start_sending
         return None
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ HostArray = NDArray[Any]
 
 # JAX on the CPU takes over a buffer that is aligned to this, where it would otherwise copy it.
 _ALIGNMENT = 64
+_DTYPE_NAME = re.compile(r"[a-z]{3}[a-z0-9_]+(\[\d*[a-zA-Z]+\])?")
 # How each Python value is written as text, exactly, and read again.
 _PYTHON_TYPES: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
     bool: (str, "True".__eq__),
@@ -90,7 +92,7 @@ def describe_leaf(name: str, value: Any) -> Leaf:
             return Leaf(name, "key", data.dtype.name, data.shape, str(jax.random.key_impl(value)))
         return Leaf(name, "jax", value.dtype.name, value.shape, "weak" * value.weak_type)
     if isinstance(value, np.ndarray | np.generic):
-        if value.dtype == bool or jnp.issubdtype(value.dtype, jnp.number):
+        if _holds_numbers(value.dtype):
             kind = "numpy" if isinstance(value, np.ndarray) else "numpy scalar"
             return Leaf(name, kind, value.dtype.name, value.shape)
     elif type(value) in _PYTHON_TYPES:
@@ -102,6 +104,37 @@ def describe_leaf(name: str, value: Any) -> Leaf:
         f"the leaf {name!r} is {value!r:.60}; a state holds only arrays of numbers, PRNG keys, and "
         "Python numbers, str and bytes, so keep anything else outside it"
     )
+
+
+def is_possible(leaf: Leaf) -> bool:
+    """Could `describe_leaf` have made it? Only then may its fields reach NumPy or JAX."""
+    match leaf.kind, leaf.shape, leaf.detail:
+        case "python", (), _:
+            try:
+                python_value(leaf)
+            except (KeyError, ValueError, OverflowError):
+                return False
+            return True
+        case ("numpy", _, "") | ("numpy scalar", (), ""):
+            return _names_numbers(leaf.dtype)
+        case ("jax", _, "" | "weak") | ("key", _, _):
+            return _names_numbers(leaf.dtype) and hasattr(jnp, leaf.dtype)
+    return False
+
+
+def _holds_numbers(dtype: np.dtype[Any]) -> bool:
+    return bool(dtype == np.bool_ or jnp.issubdtype(dtype, jnp.number))
+
+
+def _names_numbers(name: str) -> bool:
+    # NumPy also reads names such as "V1000000000" and "(999,999)u1", which are items of any size.
+    if not _DTYPE_NAME.fullmatch(name):
+        return False
+    try:
+        dtype = jnp.dtype(name)
+    except (TypeError, ValueError):
+        return False
+    return dtype.name == name and _holds_numbers(dtype)
 
 
 def to_host(value: Any) -> HostArray:
@@ -127,6 +160,18 @@ def from_host(leaf: Leaf, data: HostArray, like: Any) -> Any:
     sharding, committed = (
         (like.sharding, like.committed) if isinstance(like, jax.Array) else (None, False)
     )
+    try:
+        return _to_jax(leaf, data, sharding, committed)
+    except jax.errors.JaxRuntimeError as error:
+        if not str(error).startswith("INVALID_ARGUMENT"):
+            raise
+        raise InvalidRequest(
+            f"the leaf {leaf.name!r} is {leaf}, which JAX cannot hold here ({error}); "
+            "give every worker the same release of JAX, and the same kind of device"
+        ) from None
+
+
+def _to_jax(leaf: Leaf, data: HostArray, sharding: Any, committed: bool) -> Any:
     value: Any = data
     with on_device_of(None if committed else sharding):
         if leaf.kind == "key":

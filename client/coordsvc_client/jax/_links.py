@@ -9,6 +9,7 @@ from contextlib import suppress
 from coordsvc_client.jax._errors import StepAborted
 
 _LOOK_UP_EVERY = 0.02
+_PIECE_BYTES = 1 << 20
 
 
 class Patience:
@@ -76,9 +77,12 @@ class Link:
             await_links(patience, receiving=self)
 
     def receive(self, size: int, patience: Patience) -> bytes:
-        data = bytearray(size)
-        self.receive_into(memoryview(data), patience)
-        return bytes(data)
+        """`size` may be only the peer's word, so memory is taken as the bytes come."""
+        pieces = []
+        for start in range(0, size, _PIECE_BYTES):
+            pieces.append(bytearray(min(size - start, _PIECE_BYTES)))
+            self.receive_into(memoryview(pieces[-1]), patience)
+        return b"".join(pieces)
 
     def close(self) -> None:
         hang_up(self.socket)

@@ -15,6 +15,7 @@ from coordsvc_client.jax._leaves import (
     describe_leaf,
     empty,
     from_host,
+    is_possible,
     python_value,
 )
 
@@ -140,11 +141,25 @@ def leaves_to_json(leaves: Sequence[Leaf]) -> list[dict[str, Any]]:
     return [asdict(leaf) for leaf in leaves]
 
 
-def leaves_from_json(entries: Sequence[dict[str, Any]]) -> list[Leaf]:
-    return [
-        Leaf(each["name"], each["kind"], each["dtype"], tuple(each["shape"]), each["detail"])
-        for each in entries
-    ]
+def leaves_from_json(entries: object) -> list[Leaf]:
+    """Raises `ValueError` for anything that `leaves_to_json` could not have written."""
+    if not isinstance(entries, list):
+        raise ValueError("the leaves are not a list")
+    return [_leaf_from_json(index, each) for index, each in enumerate(entries)]
+
+
+def _leaf_from_json(index: int, entry: object) -> Leaf:
+    match entry:
+        case {
+            "name": str(name),
+            "kind": str(kind),
+            "dtype": str(dtype),
+            "shape": list(shape),
+            "detail": str(detail),
+        } if all(type(size) is int and size >= 0 for size in shape):
+            if is_possible(leaf := Leaf(name, kind, dtype, tuple(shape), detail)):
+                return leaf
+    raise ValueError(f"leaf number {index} describes no value that a state can hold")
 
 
 def _first_difference(before: str, after: str) -> str:

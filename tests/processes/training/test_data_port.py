@@ -1,17 +1,27 @@
-"""Who may connect to a worker."""
+"""Who may connect to a worker, and what it does with what they send."""
 
 import asyncio
+import json
 import os
 import socket
+import struct
+import tracemalloc
 from contextlib import ExitStack, closing
 from queue import SimpleQueue
+from types import SimpleNamespace
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from coordsvc_client import CoordinationError
-from coordsvc_client.jax import StepAborted, _peers
+from coordsvc_client import CoordinationError, InvalidRequest
+from coordsvc_client.jax import StepAborted, _format, _group, _peers
+from coordsvc_client.jax._copy import receive_state, send_state
+from coordsvc_client.jax._errors import Damaged
 from coordsvc_client.jax._links import Patience
 from coordsvc_client.jax._port import DataPort, Purpose
+from coordsvc_client.jax._runtime import spawn
+from coordsvc_client.jax._state import Snapshot
 from tests.processes.harness import NEVER, PATIENCE
 from tests.processes.training.team import ZERO, count_shards, counted
 
@@ -83,6 +93,133 @@ def test_noise_and_idle_connections_keep_no_peer_out(listener, port):
         assert_serves(listener, port(1))
         assert strangers[0].recv(100).startswith(b"coordsvc data 1\n")
         assert strangers[0].recv(100) == b"", "the oldest stranger has been pushed out"
+
+
+def test_a_joiner_gets_one_copy_from_a_member_in_a_round(port):
+    source, state = port(0), Snapshot.of(3, 7)
+    rnd = SimpleNamespace(number=ROUND, rank=0, world_size=3, members=(0, 1, 2), joined=(1, 2))
+    group = _group.Group(source, rnd, None, PATIENCE)
+    group.offer(state)
+    for joiner in (port(1), port(2)):
+        with closing(joiner.dial(source.endpoint, Purpose.COPY, ROUND, PATIENT)) as link:
+            assert receive_state(link, 7, Snapshot.of(0, 0), PATIENT) == state
+        with pytest.raises(StepAborted, match="broke"):
+            joiner.dial(source.endpoint, Purpose.COPY, ROUND, PATIENT).close()
+
+
+@pytest.fixture
+def copy_from(listener, port):
+    """What a joiner that holds a Python number makes of what `send(link)` sends."""
+
+    def copy(send):
+        def work():
+            with closing(listener.taken.get(timeout=PATIENCE)) as link:
+                send(link)
+
+        sending = spawn("sending", work)
+        with closing(port(1).dial(listener.endpoint, Purpose.RING, ROUND, PATIENT)) as link:
+            try:
+                return receive_state(link, 7, Snapshot.of(0, 0), PATIENT).tree()
+            finally:
+                sending.result()
+
+    return copy
+
+
+def described(text, data=b""):
+    return lambda link: link.send(struct.pack("!I", len(text)) + text + data, PATIENT)
+
+
+def one_leaf(**fields):
+    leaf = {"name": "root", "kind": "numpy", "dtype": "int8", "shape": [], "detail": "", **fields}
+    return json.dumps({"step": 7, "leaves": [leaf]}).encode()
+
+
+def test_a_description_takes_memory_only_as_it_arrives(copy_from):
+    tracemalloc.start()
+    try:
+        with pytest.raises(StepAborted, match="broke"):
+            copy_from(lambda link: link.send(struct.pack("!I", 1 << 27) + b"{", PATIENT))
+        assert tracemalloc.get_traced_memory()[1] < 1 << 24
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "value", [(12345 << 10_000_000) + 1, np.timedelta64(3, "ms")], ids=["long", "time"]
+)
+def test_an_unusual_value_is_not_taken_for_damage(copy_from, value):
+    assert copy_from(lambda link: send_state(link, Snapshot.of(value, 7), PATIENT)) == value
+
+
+DAMAGED = {
+    "no JSON": b"{",
+    "no UTF-8": b'"\xff"',
+    "too deep": b"[" * 20_000,
+    "too many digits": b"9" * 5000,
+    "no object": b"[]",
+    "no leaves": b'{"step": 7}',
+    "leaves that are no list": b'{"step": 7, "leaves": 1}',
+    "a leaf with no fields": b'{"step": 7, "leaves": [{}]}',
+    "a name that is no text": one_leaf(name=[]),
+    "an unknown kind": one_leaf(kind="numpy?"),
+    "an item of a gigabyte": one_leaf(dtype="V1000000000"),
+    "an item that is an array": one_leaf(dtype="(999,999)u1"),
+    "pointers": one_leaf(dtype="object"),
+    "an unknown dtype": one_leaf(dtype="float7"),
+    "a dtype that JAX lacks": one_leaf(kind="jax", dtype="timedelta64"),
+    "a size that is no integer": one_leaf(shape=[1.0]),
+    "a negative size": one_leaf(shape=[-1]),
+    "an unknown Python type": one_leaf(kind="python", dtype="list"),
+    "a number that is none": one_leaf(kind="python", dtype="int", detail="zz"),
+    "a float too large": one_leaf(kind="python", dtype="float", detail="0x1p9999"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGED)
+def test_a_damaged_description_aborts_the_copy(copy_from, damage):
+    assert copy_from(described(one_leaf(), b"\5")) == 5
+    with pytest.raises(StepAborted, match=r"task 0 at .* sent a damaged description"):
+        copy_from(described(DAMAGED[damage]))
+
+
+def test_a_dtype_that_this_jax_cannot_hold_is_named(copy_from):
+    outcomes = set()
+    for dtype in filter(lambda name: hasattr(jnp, name), map(str, np.sctypeDict)):
+        try:
+            copied = copy_from(described(one_leaf(kind="jax", dtype=dtype), bytes(16)))
+            outcomes.add(copied.dtype.name == dtype)
+        except InvalidRequest as error:
+            outcomes.add(f"the leaf 'root' is {dtype}[], which JAX" in str(error))
+        except StepAborted as error:  # Another name for a dtype, such as "double".
+            outcomes.add("damaged description" in str(error))
+    assert outcomes == {True}
+
+
+def test_the_same_description_in_a_checkpoint_makes_it_damaged(tmp_path):
+    contents = {**json.loads(one_leaf(dtype="object")), "arrays": {}}
+    with pytest.raises(Damaged, match="leaf number 0 describes no value"):
+        _format.read_copy(tmp_path, contents, Snapshot.of(0, 0))
+
+
+async def test_a_joiner_that_is_sent_nonsense_asks_the_next_source(team, monkeypatch):
+    job, joiners, struck = team(2, max_tasks=3), [], []
+
+    def faulty(link, state, patience):
+        if link.peer != "task 2" or struck:
+            return send_state(link, state, patience)
+        struck.append(state.step)
+        return described(b"nonsense")(link)
+
+    async def step_fn(state, step):
+        if (step.rank, step.index) == (0, 1):
+            joiners.append(job.start(2, ZERO, step_fn, 3))
+            await job.until_waiting(2)
+        return await count_shards(state, step)
+
+    monkeypatch.setattr(_group, "send_state", faulty)
+    assert [*await job.run(ZERO, step_fn, 3), await joiners[0]] == [counted(3)] * 3
+    assert struck == [2]
 
 
 @pytest.mark.parametrize(("variable", "host"), [("", "127.0.0.1"), (" 127.0.0.9 ", "127.0.0.9")])
