@@ -50,7 +50,8 @@ class Bystander:
 
     def _call(self, request):
         self._last_call += 1
-        return m.Call(self._last_call, request)
+        acks = range(max(self._last_call - 4, 1), self._last_call)
+        return m.Call(self._last_call, request, tuple(acks))
 
     async def _send(self, *frames):
         assert not self._heard, f"the bystander heard {self._heard}"

@@ -43,7 +43,7 @@ def _fuzz(name, seconds):
         import atheris
     except ImportError:
         sys.exit("the fuzzer needs atheris; run: pip install --editable '.[fuzz]'")
-    with atheris.instrument_imports(include=["coordsvc", "coordsvc_client", "coordsvc_proto"]):
+    with atheris.instrument_imports(include=list(TARGETS[name].watched)):
         target = load(name)
     corpus = _CACHE / name
     corpus.mkdir(parents=True, exist_ok=True)

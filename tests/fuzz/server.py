@@ -2,14 +2,15 @@
 
 import asyncio
 from collections import Counter
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
+from unittest import mock
 
 import grpc
 
 from coordsvc.cli import status_text
 from coordsvc.server import page
-from coordsvc_proto import admin, wire
+from coordsvc_proto import admin, limits, wire
 from coordsvc_proto import coordinator_pb2 as pb
 from coordsvc_proto.messages import Done
 from coordsvc_proto.status import JobStatus
@@ -26,6 +27,27 @@ _REFUSALS = {
     grpc.StatusCode.NOT_FOUND,
     grpc.StatusCode.FAILED_PRECONDITION,
 }
+# No input is long enough to reach the real ones. These just leave room for the bystander.
+_TIGHT_LIMITS = {
+    "MAX_JOBS": 3,
+    "MAX_OBSERVERS": 1,
+    "MAX_GATHERED_BYTES": 7,
+    "MAX_JOB_METADATA_BYTES": 1,
+    "MAX_KEYS": 1,
+    "MAX_KEY_SPACE_BYTES": 8,
+    "MAX_METRICS": 2,
+    "MAX_JOB_HISTORY_VALUES": 8,
+    "MAX_OPEN_WAITS": 2,
+    "MAX_OPEN_CALLS": 5,
+    "MAX_SIDE_BARRIERS": 1,
+    "MAX_UNCLAIMED_RELEASES": 1,
+    "MAX_UNCLAIMED_BYTES": 1,
+    "MAX_SETUP_RECORDS": 1,
+    "MAX_SETUP_BYTES": 2,
+    "MAX_MISSED_TIMEOUTS": 1,
+    "MAX_REPLACED_NONCES": 1,
+    "MAX_UNSENT_BYTES": 100,
+}
 
 
 def server_bytes(data):
@@ -33,7 +55,9 @@ def server_bytes(data):
 
 
 def server_frames(data):
-    return in_process.run(partial(play_frames, data))
+    tight = Choices(data[-1:]).one_in(3)
+    with mock.patch.multiple(limits, **_TIGHT_LIMITS) if tight else nullcontext():
+        return in_process.run(partial(play_frames, data))
 
 
 async def play_bytes(data, channel):

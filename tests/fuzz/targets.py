@@ -13,16 +13,25 @@ class Target(NamedTuple):
     module: str
     sample: Callable[[int], bytes]
     """The input for a seed: for the tests, and for the fuzzer to start from."""
+    watched: tuple[str, ...]
+    """The packages whose coverage guides the fuzzer. Each one more slows it down."""
 
 
 def _batch(seed):
     return import_module("tests.fuzz.decoding").sample_batch(seed)
 
 
+_SERVER = ("coordsvc",)
+_PROTOCOL = ("coordsvc_proto",)
+_WORKER = ("coordsvc_client",)
 TARGETS = {
-    "decoding": Target("decoding", _batch),
-    "server_bytes": Target("server", _batch),
-    "server_frames": Target("server", partial(seeded, longest=1000)),
+    "decoding": Target("decoding", _batch, _PROTOCOL),
+    "server_bytes": Target("server", _batch, _SERVER + _PROTOCOL),
+    "server_frames": Target("server", partial(seeded, longest=1000), _SERVER),
+    "listener": Target("handshake", partial(seeded, longest=160), _WORKER),
+    "dialler": Target("handshake", partial(seeded, longest=60), _WORKER),
+    "ring": Target("ring", partial(seeded, longest=600), _WORKER),
+    "state_copy": Target("state_copy", partial(seeded, longest=100), _WORKER),
 }
 
 
