@@ -38,6 +38,13 @@ class Bystander:
         ] * 2, f"the bystander heard {answers}"
         await self._begin_round()
 
+    async def time_out(self, pass_time):
+        """All jobs' timers share one queue, which a bad deadline could block."""
+        assert await self._send((1, self._call(m.GetKey("b", wait=True, timeout=3)))) == []
+        await pass_time(4)
+        heard, self._heard[:] = [body.code for _, _, body in self._heard], []
+        assert heard == [m.ErrorCode.KEY_TIMEOUT], f"the bystander's timeout gave {heard}"
+
     async def _begin_round(self):
         self._round += 1
         begin = self._call(m.BeginLoop())
@@ -50,7 +57,7 @@ class Bystander:
 
     def _call(self, request):
         self._last_call += 1
-        acks = range(max(self._last_call - 4, 1), self._last_call)
+        acks = range(max(self._last_call - 5, 1), self._last_call)
         return m.Call(self._last_call, request, tuple(acks))
 
     async def _send(self, *frames):

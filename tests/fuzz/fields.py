@@ -21,7 +21,7 @@ _VALUES = {
     Field.TYPE_STRING: (["a", "a", "a", "b"], _TEXTS),
     Field.TYPE_BYTES: ([b"1", b"", b"x"], _BLOBS),
     Field.TYPE_BOOL: ([False, False, True], [True]),
-    Field.TYPE_ENUM: ([0, 1, 1], [2, 3, 4, -1, 2**31 - 1]),
+    Field.TYPE_ENUM: ([0, 1, 1], [0, 2, 3, 4, -1, 2**31 - 1]),
     Field.TYPE_UINT32: ([0, 1, 2, 3], _COUNTS),
     Field.TYPE_UINT64: ([0, 0, 1, 2], [limits.MAX_STEP, limits.MAX_STEP + 1, 2**63, 2**64 - 1]),
     Field.TYPE_SINT64: ([1, -1], [0, 2**63 - 1, -(2**63)]),
@@ -35,6 +35,17 @@ _VALUES = {
 def value(choices, field_type):
     usual, edges = _VALUES[field_type]
     return choices.pick(edges if choices.one_in(12) else usual)
+
+
+def at_each_edge(message):
+    """Copies of `message`, each with one of its single fields at one of the edges."""
+    for field in message.DESCRIPTOR.fields:
+        if not field.message_type and not hasattr(getattr(message, field.name), "extend"):
+            for edge in _VALUES[field.type][1]:
+                changed = type(message)()
+                changed.CopyFrom(message)
+                setattr(changed, field.name, edge)
+                yield changed
 
 
 def fill(message, choices):

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from coordsvc_proto import coordinator_pb2 as pb
 from coordsvc_proto import messages
-from tests.fuzz.fields import fill, fill_field
+from tests.fuzz.choices import Choices
+from tests.fuzz.fields import at_each_edge, fill, fill_field
 
 _REQUESTS = [each.name for each in pb.Call.DESCRIPTOR.oneofs_by_name["request"].fields]
 _REQUESTS = (
@@ -85,6 +86,20 @@ def request(choices):
     if call.HasField("leave") and not choices.one_in(8):
         call.leave.reason = choices.pick([1, 1, 2, 3])
     return call
+
+
+def edge_batches():
+    """For a job in its first round: both members make one extreme call, and then begin a round."""
+    plain = Choices(b"")
+    for name in dict.fromkeys(_REQUESTS):
+        usual = getattr(pb.Call(), name)
+        fill(usual, plain)
+        if name == "leave":
+            usual.reason = pb.LEAVE_REASON_FAILED
+        for body in at_each_edge(usual):
+            members = [Client("a", id_, 2, 0, id_, round=1, last_call=1) for id_ in (0, 1)]
+            calls = (pb.Call(**{name: body}), pb.Call(begin_loop={}))
+            yield batches((0, each.call(plain, call)) for call in calls for each in members)[0]
 
 
 def batches(frames):

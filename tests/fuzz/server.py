@@ -87,7 +87,8 @@ async def _playing(channel):
     try:
         yield play
         await play.bystander.step()
-        await play.pass_time(4)
+        if hasattr(channel, "pass_time"):
+            await play.bystander.time_out(channel.pass_time)
         jobs = await play.check_status()
         await play.bystander.step()
         for job in jobs:
@@ -112,7 +113,8 @@ class _Play:
         self._clients += [frames.Client("a", None, size, 1), frames.Client("b", 0, 1, 0)]
         await self._connect(choices, self._clients)
         if not choices.one_in(4):
-            await self._call(choices, self._clients[:3], pb.Call(begin_loop={}))
+            members = self._clients[: choices.pick([2, 3, 3])]
+            await self._call(choices, members, pb.Call(begin_loop={}))
 
     async def one_calls(self, choices):
         await self._call(choices, [choices.pick(self._clients)], frames.request(choices))
@@ -152,7 +154,9 @@ class _Play:
         await self.command(name, choices.damage(data) if choices.one_in(8) else data)
 
     async def wait(self, choices):
-        await self.pass_time(choices.pick([0.6, 0.6, 1.5, 1.5, 4, 31, 60]))
+        seconds = choices.pick([0.6, 0.6, 1.5, 1.5, 4, 31, 60])
+        if hasattr(self._channel, "pass_time"):
+            await self._channel.pass_time(seconds)
 
     async def restart(self, choices):
         """Whatever an input has had stored must load again."""
@@ -165,10 +169,6 @@ class _Play:
 
     async def look(self, choices):
         await (self.bystander.step() if choices.one_in(2) else self.check_status())
-
-    async def pass_time(self, seconds):
-        if hasattr(self._channel, "pass_time"):
-            await self._channel.pass_time(seconds)
 
     async def send(self, batches):
         for number, batch in batches.items():
@@ -216,7 +216,10 @@ class _Play:
     async def _connect(self, choices, clients):
         sent = []
         for client in clients:
-            sent += [(client.stream, each) for each in client.hello(choices, len(self._by_slot))]
+            slot = (
+                choices.below(len(self._by_slot) + 1) if choices.one_in(16) else len(self._by_slot)
+            )
+            sent += [(client.stream, each) for each in client.hello(choices, slot)]
             self._by_slot.append(client)
         await self.send(frames.batches(sent))
 

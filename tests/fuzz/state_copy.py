@@ -18,11 +18,11 @@ from tests.fuzz.choices import Choices
 
 _STEP = 7
 _DTYPES = sorted(each for each in np.sctypeDict if isinstance(each, str))
-_DTYPES += ["V64000000", "(8000,8000)u1", "i4,i4", ">f4", "timedelta64[s]", "timedelta64[", "("]
+_ODD_DTYPES = ["V64000000", "(8000,8000)u1", "i4,i4", ">f4", "timedelta64[s]", "timedelta64[", "("]
 _LIKELY = {
     "name": ["a", "b", "", "\ud800"],
     "kind": ["jax", "numpy", "numpy scalar", "python", "key", "numpy?"],
-    "dtype": _DTYPES,
+    "dtype": _DTYPES + _ODD_DTYPES * 10,
     "shape": [[], [2], [2.0], [True], [0], [-2], [2, 1], [1 << 40], [[2]], "2", {}],
     "detail": ["", "weak", "0x1p9999", "1j", "zz", "True", "rbg", "f" * 999],
 }
@@ -33,7 +33,7 @@ _ANYTHING = [None, True, 7, 7.0, -1, 10**30, float("nan"), "", "x", [], [[]], {}
 def _states():
     """Made late, since JAX takes its settings when it makes its first array."""
     trees = [
-        {"a": 1},
+        *[{"a": 1}] * 4,  # Nearly any scalar fits a Python number, so this one lets most in.
         {"a": 0.5, "b": jnp.asarray(0.5)},
         {"a": jnp.ones(2), "b": np.ones(2), "c": np.int8(1), "d": np.zeros(0)},
         {"a": jax.random.key(0), "b": jnp.ones(1, jnp.bfloat16)},
@@ -75,8 +75,8 @@ def _spoilt(description, arrays, choices):
     for _ in range(choices.pick([0, 1, 1, 1, 2, 3])):
         leaf, field = choices.pick(description["leaves"]), choices.pick([*_LIKELY, "dtype"])
         leaf[field] = choices.pick(_ANYTHING if choices.one_in(6) else _LIKELY[field])
-        if field == "dtype" and choices.one_in(2):
-            leaf["kind"] = choices.pick(_LIKELY["kind"])
+        if field == "dtype" and not choices.one_in(4):
+            leaf["kind"], leaf["detail"] = choices.pick(["jax", "numpy", "numpy scalar"]), ""
     if choices.one_in(6):
         holder = choices.pick([description, description["leaves"], description["leaves"][0]])
         at = choices.pick(list(holder) if isinstance(holder, dict) else range(len(holder)))

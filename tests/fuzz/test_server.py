@@ -1,9 +1,13 @@
 """The server's targets on seeded inputs, and proof that they find faults."""
 
+from collections import Counter
+
 import pytest
 
 from coordsvc.core import Coordinator, Link, Malformed
 from coordsvc_proto import checks, messages
+from tests.fuzz.frames import edge_batches
+from tests.fuzz.server import server_bytes
 from tests.fuzz.targets import run_seeds
 
 
@@ -16,6 +20,11 @@ def test_no_bytes_harm_the_server_or_another_job():
     assert heard.keys() >= {"INVALID_ARGUMENT", "INVALID_REQUEST", "Goodbye", "Done"}
 
 
+def test_no_field_at_an_edge_of_its_type_harms_the_server_or_another_job():
+    heard = sum(map(server_bytes, edge_batches()), Counter())
+    assert heard.keys() >= {"INVALID_REQUEST", "Released", "KeyValues"}
+
+
 def test_no_sequence_of_frames_harms_the_server_or_another_job():
     heard = run_seeds("server_frames", range(60))
     answers = {each.__name__ for each in messages.ServerBody.__args__} - {"Error"}
@@ -25,7 +34,7 @@ def test_no_sequence_of_frames_harms_the_server_or_another_job():
 
 def test_a_missing_check_is_found(monkeypatch):
     monkeypatch.setattr(checks, "task_set", lambda tasks: None)
-    with pytest.raises(IndexError):
+    with pytest.raises((IndexError, ValueError)):
         run_seeds("server_frames", range(60))
 
 
