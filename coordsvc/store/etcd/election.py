@@ -24,6 +24,8 @@ _EMPTY_HEAD = b"1 0"
 _POLL_INTERVAL = 0.2
 _RETRY_INTERVAL = 0.05
 _TIMEOUT = 1.0
+# Slowly: most timeouts are requests that etcd dropped during an election of its own.
+_GROWTH = 1.25
 _LONGEST_TIMEOUT = 16.0
 
 
@@ -74,8 +76,8 @@ class Term:
                 if self.lease.ends_within(_RETRY_INTERVAL):
                     raise Deposed(self.lease.end.result()) from None
                 if failure.timed_out:
-                    _log.warning("etcd took over %g s to answer (%s)", timeout, failure)
-                    timeout = min(timeout * 2, _LONGEST_TIMEOUT)
+                    _log.warning("etcd took over %.1f s to answer (%s)", timeout, failure)
+                    timeout = min(timeout * _GROWTH, _LONGEST_TIMEOUT)
 
 
 class Election:
@@ -102,7 +104,7 @@ class Election:
             except Failed as failure:
                 failures += 1
                 if failure.timed_out:  # A slow etcd must not make every candidate give up.
-                    self._timeout = min(self._timeout * 1.5, _LONGEST_TIMEOUT)
+                    self._timeout = min(self._timeout * _GROWTH, _LONGEST_TIMEOUT)
                 if failures == 2 * self._cluster.size:  # One member's failure is no news.
                     last_news = ""
                     _log.warning("standing by, until etcd answers with a quorum (%s)", failure)
