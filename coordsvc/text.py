@@ -8,6 +8,10 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def duration(seconds: float) -> str:
     if 0 < seconds < 0.1:
         return f"{seconds * 1000:.1f}ms"

@@ -8,7 +8,9 @@ import grpc
 
 from coordsvc_client._address import Address
 from coordsvc_client._channel import HEALTH, open_channel, resolve
-from coordsvc_client._errors import CoordinatorUnavailable, InvalidRequest
+from coordsvc_client._credentials import NO_CREDENTIALS, Credentials
+from coordsvc_client._denial import why_denied
+from coordsvc_client._errors import AccessDenied, CoordinatorUnavailable, InvalidRequest
 from coordsvc_proto import admin, wire
 
 _R = TypeVar("_R")
@@ -27,6 +29,7 @@ def ask(
     kind: type[_R],
     timeout: float = 10,
     abandoned: Future[None] | None = None,
+    credentials: Credentials = NO_CREDENTIALS,
 ) -> _R:
     """Tries each address once, and blocks until one answers or `abandoned` is done."""
     method = f"/{wire.SERVICE}/{admin.METHODS[type(command)]}"
@@ -42,16 +45,19 @@ def ask(
             continue
         for numeric in candidates:
             try:
-                with open_channel(named, numeric) as channel:
+                with open_channel(named, numeric, credentials.tls) as channel:
                     if probe and _is_silent(channel, abandoned):
                         queue.append((named, False))
                         break
-                    reply = _call(channel, method, wire.serialize(command), timeout, abandoned)
+                    request = wire.serialize(command)
+                    reply = _call(channel, method, request, timeout, abandoned, credentials)
                     return wire.parse(kind, reply)
             except grpc.FutureCancelledError:
                 raise CoordinatorUnavailable("the question was abandoned") from None
             except grpc.RpcError as error:
                 failure = str(error.details())
+                if why := why_denied(numeric, credentials.tls, error.code(), failure):
+                    raise AccessDenied(f"{named} {why}") from None
                 if error.code() is grpc.StatusCode.NOT_FOUND:
                     raise UnknownJob(failure) from None
                 if error.code() in _REFUSALS:
@@ -76,9 +82,10 @@ def _call(
     request: bytes,
     timeout: float,
     abandoned: Future[None] | None,
+    credentials: Credentials = NO_CREDENTIALS,
 ) -> Any:
     call: Any = channel.unary_unary(method)
-    pending = call.future(request, timeout=timeout)
+    pending = call.future(request, timeout=timeout, metadata=credentials.metadata)
     if abandoned is not None:
         abandoned.add_done_callback(lambda _: pending.cancel())
     return pending.result()

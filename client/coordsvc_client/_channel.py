@@ -7,6 +7,7 @@ import threading
 import grpc
 
 from coordsvc_client._address import Address
+from coordsvc_client._credentials import Certificates
 
 HEALTH = "grpc.health.v1.Health"
 
@@ -78,7 +79,11 @@ def local_host(numeric: Address) -> str | None:
         return None
 
 
-def open_channel(named: Address, numeric: Address) -> grpc.Channel:
+def open_channel(named: Address, numeric: Address, tls: Certificates | None) -> grpc.Channel:
     scheme = "ipv6" if ":" in numeric.host else "ipv4"
     target = f"{scheme}:{numeric}".replace("%", "%25")
-    return grpc.insecure_channel(target, (*_OPTIONS, ("grpc.default_authority", str(named))))
+    if tls is None:
+        return grpc.insecure_channel(target, (*_OPTIONS, ("grpc.default_authority", str(named))))
+    name = str(named._replace(host=tls.server_name or named.host))
+    options = (*_OPTIONS, ("grpc.ssl_target_name_override", name), ("grpc.default_authority", name))
+    return grpc.secure_channel(target, grpc.ssl_channel_credentials(*tls.contents), options)

@@ -25,6 +25,7 @@ class Incarnation:
         self.barriers = Barriers(caller, clock)
         self.reporter = Reporter(caller.session)
         self.notice: float | None = None
+        self.encrypted = False
 
     def notify_preemption(self) -> None:
         if self.notice is None:
@@ -55,6 +56,11 @@ class ClientBase:
     def local_host(self) -> str:
         """This machine's IP address on its route to the coordinator: one to offer to peers."""
         return self._caller.session.local_host
+
+    @property
+    def encrypted(self) -> bool:
+        """It reaches the coordinator over TLS, so connections to its peers should use that too."""
+        return self._incarnation.encrypted
 
     @property
     def preemption_notice(self) -> float | None:

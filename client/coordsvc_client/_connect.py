@@ -1,14 +1,13 @@
 """`connect` and `connect_sync`."""
 
 import os
-import re
 import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from types import TracebackType
-from typing import TYPE_CHECKING, NoReturn, ParamSpec
+from typing import TYPE_CHECKING, Literal, NoReturn, ParamSpec
 
 from coordsvc_client import _arguments as arguments
 from coordsvc_client import _lifetime, _signals
@@ -16,12 +15,12 @@ from coordsvc_client._address import Address
 from coordsvc_client._blocking import SyncClient
 from coordsvc_client._caller import Caller
 from coordsvc_client._client import Client, Incarnation
+from coordsvc_client._credentials import TLS, Credentials, client_credentials
 from coordsvc_client._environment import Environment, Identity, identify
 from coordsvc_client._errors import InvalidRequest
 from coordsvc_client._session import Session
 from coordsvc_client._transport import GrpcTransport
 from coordsvc_client._waiters import AsyncWaiter, BlockingWaiter, Waiter, run_blocking
-from coordsvc_proto.checks import Invalid
 from coordsvc_proto.messages import NONCE_BYTES, Hello
 
 if TYPE_CHECKING:
@@ -36,7 +35,7 @@ class _Settings:
     hello: Hello
     preemption_signal: signal.Signals | None
     connect_timeout: float | None
-    token: str | None
+    credentials: Credentials
     probe_path: str | None
 
 
@@ -57,8 +56,9 @@ class _Block:
         session = Session(replace(settings.hello, nonce=os.urandom(NONCE_BYTES)), time.monotonic)
         incarnation = Incarnation(Caller(session, self._new_waiter), time.monotonic)
         transport = GrpcTransport(
-            session, settings.addresses, settings.connect_timeout, settings.token
+            session, settings.addresses, settings.connect_timeout, settings.credentials
         )
+        incarnation.encrypted = settings.credentials.tls is not None
         self._entered = (incarnation, transport)
         with ExitStack() as held:
             if self._signal is not None:
@@ -152,7 +152,7 @@ def connect(
     preemption_signal: int | str | None = None,
     connect_timeout: float | None = 600,
     token: str | None = None,
-    tls: None = None,
+    tls: TLS | Literal[False] | None = None,
 ) -> Connection:
     """Joins a job for the length of a `with` block.
 
@@ -162,8 +162,6 @@ def connect(
     """
     environment = Environment(os.environ)
     with arguments.checked:
-        if tls is not None:
-            raise Invalid("this release has no TLS; leave out tls, and use a trusted network")
         given = Identity(
             job,
             arguments.optional_integer(task_id, "task_id"),
@@ -189,16 +187,10 @@ def connect(
             hello,
             None if preemption_signal is None else _signals.parse_signal(preemption_signal),
             arguments.seconds(connect_timeout, "connect_timeout"),
-            _checked_token(environment.text("COORDSVC_TOKEN") if token is None else token),
+            client_credentials(environment, token, tls),
             environment.text("COORDSVC_PROBE"),
         )
     return Connection(settings)
-
-
-def _checked_token(token: str | None) -> str | None:
-    if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]*", token)):
-        raise Invalid("the token must be a str of printable ASCII, with no spaces")
-    return token
 
 
 def _blocking_twin(make: Callable[_P, Connection]) -> Callable[_P, SyncConnection]:

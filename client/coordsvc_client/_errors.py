@@ -59,7 +59,7 @@ class InvalidRequest(CoordinationError):
 
 
 class AccessDenied(CoordinationError):
-    """The coordinator refused this client's credentials."""
+    """A token or a certificate was refused, this client's or the coordinator's. Fix it."""
 
 
 class CoordinatorUnavailable(CoordinationError):

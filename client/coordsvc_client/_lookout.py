@@ -14,6 +14,7 @@ import grpc
 from coordsvc_client import _process
 from coordsvc_client._address import Address
 from coordsvc_client._channel import HEALTH, open_channel, resolve
+from coordsvc_client._credentials import Credentials
 
 # grpc.health.v1's two answers, as bytes, since the client does not depend on its package.
 _SERVING, _NOT_SERVING = b"\x08\x01", b"\x08\x02"
@@ -24,7 +25,8 @@ _EXIT_PATIENCE = 0.5
 class Lookout:
     """Call it from one thread. `on_takeover` is called from others."""
 
-    def __init__(self, on_takeover: Callable[[Address], None]) -> None:
+    def __init__(self, credentials: Credentials, on_takeover: Callable[[Address], None]) -> None:
+        self._credentials = credentials
         self._on_takeover = on_takeover
         self._watches: dict[Address, _Watch] = {}
 
@@ -32,7 +34,7 @@ class Lookout:
         for each in self._watches.keys() - addresses:
             self._watches.pop(each).stop()
         for each in set(addresses) - self._watches.keys():
-            self._watches[each] = _Watch(each, self._on_takeover)
+            self._watches[each] = _Watch(each, self._credentials, self._on_takeover)
 
     def close(self) -> None:
         watches = list(self._watches.values())
@@ -42,7 +44,10 @@ class Lookout:
 
 
 class _Watch:
-    def __init__(self, named: Address, on_takeover: Callable[[Address], None]) -> None:
+    def __init__(
+        self, named: Address, credentials: Credentials, on_takeover: Callable[[Address], None]
+    ) -> None:
+        self._credentials = credentials
         self._named = named
         self._on_takeover = on_takeover
         self._lock = threading.Lock()
@@ -70,9 +75,9 @@ class _Watch:
             if self._stopped.is_set():
                 return
             _process.note_peer(numeric)
-            channel = open_channel(self._named, numeric)
+            channel = open_channel(self._named, numeric, self._credentials.tls)
             method: Any = channel.unary_stream(f"/{HEALTH}/Watch")
-            self._call = method(b"")
+            self._call = method(b"", metadata=self._credentials.metadata)
         # One that never stood by may have another store, which knows nothing of this job.
         last = None
         try:

@@ -17,6 +17,8 @@ import grpc
 from coordsvc_client import _process
 from coordsvc_client._address import Address
 from coordsvc_client._channel import local_host, open_channel, resolve, start_grpc
+from coordsvc_client._credentials import Credentials
+from coordsvc_client._denial import why_denied
 from coordsvc_client._lookout import Lookout
 from coordsvc_client._retry import Outage
 from coordsvc_client._session import Session
@@ -28,8 +30,6 @@ _log = logging.getLogger("coordsvc_client")
 _BATCH_BYTES = 1 << 20
 _QUIET_OUTAGE = 5.0
 _FINAL_CODES = {
-    grpc.StatusCode.UNAUTHENTICATED: (ErrorCode.ACCESS_DENIED, "refused access; check the token"),
-    grpc.StatusCode.PERMISSION_DENIED: (ErrorCode.ACCESS_DENIED, "refused access; check the token"),
     grpc.StatusCode.UNIMPLEMENTED: (ErrorCode.UNAVAILABLE, "is no coordinator; check the address"),
     grpc.StatusCode.INVALID_ARGUMENT: (ErrorCode.INVALID_REQUEST, "cannot read this client"),
 }
@@ -41,12 +41,12 @@ class GrpcTransport:
         session: Session,
         addresses: list[Address],
         connect_timeout: float | None,
-        token: str | None,
+        credentials: Credentials,
     ) -> None:
         self._session = session
         self._addresses = addresses
         self._connect_timeout = connect_timeout
-        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self._credentials = credentials
         # Its own generator: workers that seed `random` alike would otherwise retry in step.
         self._random = random.Random()
         self._thread = threading.Thread(target=self._run, name="coordsvc-client", daemon=True)
@@ -54,7 +54,7 @@ class GrpcTransport:
         self._closing = threading.Event()
         self._look_up = threading.Event()
         """Cuts short the pause between two attempts."""
-        self._lookout = Lookout(self._on_takeover)
+        self._lookout = Lookout(credentials, self._on_takeover)
         self._new_leader: Address | None = None
         self._stream: _Stream | None = None
         self._on_closed: list[Callable[[], None]] | None = None
@@ -174,10 +174,13 @@ class GrpcTransport:
                 return False
             _process.note_peer(numeric)
             self._session.local_host = local_host(numeric) or self._session.local_host
-            stream = self._stream = _Stream(self._session, named, numeric, self._metadata)
+            stream = self._stream = _Stream(self._session, named, numeric, self._credentials)
         others = set(self._addresses) - {named}
         code, details = stream.run(timeout, lambda: self._lookout.watch_only(others))
-        if code in _FINAL_CODES:
+        reached = self._session.welcome is not None
+        if why := why_denied(numeric, self._credentials.tls, code, details, reached_before=reached):
+            self._session.end(Error(ErrorCode.ACCESS_DENIED, f"{named} {why}"))
+        elif code in _FINAL_CODES:
             ours, meaning = _FINAL_CODES[code]
             self._session.end(Error(ours, f"{named} {meaning} ({details})"))
         elif code is grpc.StatusCode.CANCELLED:
@@ -193,7 +196,7 @@ class _Stream:
         session: Session,
         named: Address,
         numeric: Address,
-        metadata: tuple[tuple[str, str], ...],
+        credentials: Credentials,
     ) -> None:
         self.named = named
         self.welcomed = False
@@ -203,9 +206,11 @@ class _Stream:
         self._sending = threading.Lock()
         self._wakes: SimpleQueue[None] = SimpleQueue()
         session.wake = self._wake
-        self._channel = open_channel(named, numeric)
+        self._channel = open_channel(named, numeric, credentials.tls)
         method: Any = self._channel.stream_stream(f"/{wire.SERVICE}/Session")
-        self._call: Any = method(self._batches(session.stream_opened()), metadata=metadata)
+        self._call: Any = method(
+            self._batches(session.stream_opened()), metadata=credentials.metadata
+        )
 
     def cancel(self) -> None:
         if (call := self._call) is not None:

@@ -20,6 +20,7 @@ from coordsvc.text import printable
 from coordsvc_client import CoordinatorUnavailable
 from coordsvc_client._address import Address
 from coordsvc_client._admin import UnknownJob, ask
+from coordsvc_client._credentials import NO_CREDENTIALS
 from coordsvc_proto import admin
 from coordsvc_proto.status import JobStatus
 
@@ -70,7 +71,8 @@ class ServerProcess:
         def write(_: int, lines: bytes) -> None:
             loop.call_soon_threadsafe(self._take_lines, lines)
 
-        process = WorkerProcess([*command, *self._flags], os.environ, "coordinator", write)
+        environment = os.environ | NO_CREDENTIALS.environment
+        process = WorkerProcess([*command, *self._flags], environment, "coordinator", write)
         self.process = process
         if not await until(lambda: self._listening or self.crash, _TIME_TO_START):
             raise StartError(f"the coordinator did not start in {_TIME_TO_START:g} s")

@@ -6,10 +6,13 @@ import os
 from collections.abc import Callable
 from typing import TypeVar
 
+from coordsvc.cli import access
 from coordsvc.core import Timing
 from coordsvc.server import Server
+from coordsvc.server.access import Access
 from coordsvc.server.server import DEFAULT_HEARTBEAT_TIMEOUT
 from coordsvc.store import Store
+from coordsvc.text import flag
 from coordsvc_client._address import DEFAULT_ADDRESS, parse_address, parse_addresses
 from coordsvc_client._admin import ask
 from coordsvc_client._environment import Environment
@@ -52,12 +55,17 @@ def add_address(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--address", help=f"the coordinator (default: COORDSVC_ADDRESS, or {DEFAULT_ADDRESS})"
     )
+    access.add_flags(parser)
 
 
 def ask_coordinator(arguments: argparse.Namespace, command: admin.Command, kind: type[_R]) -> _R:
     if arguments.address is None:
-        return ask(Environment(os.environ).addresses(None), command, kind)
-    return ask(parse_addresses(arguments.address, "--address"), command, kind)
+        addresses = Environment(os.environ).addresses(None)
+    else:
+        addresses = parse_addresses(arguments.address, "--address")
+    if "credentials" not in arguments:  # Once, since a token file may be a pipe.
+        arguments.credentials = access.credentials(arguments)
+    return ask(addresses, command, kind, credentials=arguments.credentials)
 
 
 def add_server_flags(parser: "argparse._ActionsContainer", listen: str) -> None:
@@ -69,7 +77,7 @@ def add_server_flags(parser: "argparse._ActionsContainer", listen: str) -> None:
     )
     for name, (default, meaning) in _TIMEOUTS.items():
         parser.add_argument(
-            _flag(name),
+            flag(name),
             type=seconds,
             metavar="SECONDS",
             help=f"how long {meaning} (default: {default:g})",
@@ -78,12 +86,13 @@ def add_server_flags(parser: "argparse._ActionsContainer", listen: str) -> None:
 
 def given_server_flags(arguments: argparse.Namespace) -> list[str]:
     names = ("listen", "http_listen", *_TIMEOUTS)
-    return [_flag(name) for name in names if getattr(arguments, name) is not None]
+    return [flag(name) for name in names if getattr(arguments, name) is not None]
 
 
 def make_server(
     arguments: argparse.Namespace,
     listen: str,
+    allowed: Access,
     store: Store | None = None,
     recovery_grace: float = _TIMING.recovery_grace,
 ) -> Server:
@@ -102,8 +111,4 @@ def make_server(
     if http is not None:
         http = parse_address(http, "--http-listen", any_port=True, default_port=_HTTP_PORT)
     timing = Timing(recovery_grace=recovery_grace, **values)
-    return Server(address, timing, heartbeat_timeout, store, http)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return Server(address, timing, heartbeat_timeout, store, http, allowed)

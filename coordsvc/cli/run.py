@@ -3,8 +3,9 @@
 import argparse
 import logging
 import shlex
+from dataclasses import replace
 
-from coordsvc.cli import options
+from coordsvc.cli import access, options
 from coordsvc.cli.terminal import log_to_stderr
 from coordsvc.launch import Launcher, Plan, fresh_job_name
 from coordsvc.server import Server, run_event_loop
@@ -44,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--first-task", type=natural, default=0, metavar="ID", help="the first task id here")
     add("--num-tasks", type=positive, metavar="N", help="the size of the whole job (default: -n)")
     options.add_server_flags(parser.add_argument_group("without --address"), _ANY_PORT)
+    access.add_flags(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
@@ -51,23 +53,28 @@ def main(arguments: argparse.Namespace) -> int:
     plan = _plan(arguments)
     log_to_stderr(beside_workers=True)
     if arguments.address is None:
-        return run_event_loop(_run_embedded(options.make_server(arguments, _ANY_PORT), plan))
+        with access.with_a_token(plan.credentials) as (credentials, token_flags):
+            server = options.make_server(arguments, _ANY_PORT, access.of_embedded(credentials))
+            plan = replace(plan, credentials=credentials)
+            flags = token_flags or access.given_flags(arguments, "token")
+            flags += access.given_flags(arguments, "tls")
+            return run_event_loop(_run_embedded(server, plan, flags))
     if flags := options.given_server_flags(arguments):
         raise Invalid(f"{flags[0]} has no effect with --address; give it to coordsvc serve")
     addresses = parse_addresses(arguments.address, "--address")
-    _announce(plan, ",".join(map(str, addresses)))
+    _announce(plan, ",".join(map(str, addresses)), access.given_flags(arguments))
     return run_event_loop(Launcher(plan, addresses).run())
 
 
-async def _run_embedded(server: Server, plan: Plan) -> int:
+async def _run_embedded(server: Server, plan: Plan, access_flags: list[str]) -> int:
     async with server:
-        _announce(plan, str(server.local_address))
+        _announce(plan, str(server.local_address), access_flags)
         return await server.run_until(Launcher(plan, [server.local_address]).run())
 
 
-def _announce(plan: Plan, address: str) -> None:
-    watch = shlex.join(["coordsvc", "status", plan.job, "--address", address, "--watch"])
-    _log.info("to follow the job: %s", watch)
+def _announce(plan: Plan, address: str, access_flags: list[str]) -> None:
+    watch = ["coordsvc", "status", plan.job, "--address", address, *access_flags, "--watch"]
+    _log.info("to follow the job: %s", shlex.join(watch))
 
 
 def _plan(arguments: argparse.Namespace) -> Plan:
@@ -90,6 +97,7 @@ def _plan(arguments: argparse.Namespace) -> Plan:
         arguments.max_tasks,
         arguments.max_restarts,
         arguments.stop_timeout,
+        credentials=access.credentials(arguments),
     )
 
 

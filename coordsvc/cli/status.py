@@ -11,7 +11,7 @@ from typing import Any
 from coordsvc.cli import options
 from coordsvc.cli.status_text import describe_job, list_jobs
 from coordsvc.text import printable
-from coordsvc_client import CoordinationError
+from coordsvc_client import AccessDenied, CoordinationError
 from coordsvc_proto.admin import GetJobRequest, JobList, ListJobsRequest
 from coordsvc_proto.status import JobStatus
 
@@ -34,6 +34,8 @@ def main(arguments: argparse.Namespace) -> int:
     while True:
         try:
             print(clear + _snapshot(arguments), end="\n" if arguments.json else "\n\n", flush=True)
+        except AccessDenied:
+            raise
         except CoordinationError as error:  # The job or its coordinator may be yet to start.
             print(clear + printable(str(error)), file=sys.stderr, flush=True)
         time.sleep(_WATCH_INTERVAL)

@@ -48,7 +48,9 @@ async def _run(display: Display, environment: dict[str, str], on_kill: Callable[
     )
     async with (
         Server(Address("127.0.0.1", 0), Timing()) as server,
-        coordsvc_client.connect(str(server.address), job=_JOB, observer=True) as observer,
+        coordsvc_client.connect(
+            str(server.address), job=_JOB, observer=True, token="", tls=False
+        ) as observer,
     ):
         launcher = Launcher(plan, [server.address], display.write_lines)
         roles = [

@@ -31,7 +31,7 @@ class Launcher:
         self._plan = plan
         self._write = write
         self._no_more_restarts = asyncio.Event()
-        self._job = RemoteJob(plan.job, addresses, self._no_more_restarts.set)
+        self._job = RemoteJob(plan.job, addresses, plan.credentials, self._no_more_restarts.set)
         launchers = plan.num_tasks / len(plan.task_ids)
         self._poll_interval = max(_POLL_INTERVAL, launchers / _POLLS_A_SECOND)
         self._incarnations_before: dict[int, int] = {}

@@ -6,6 +6,8 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from coordsvc_client._credentials import NO_CREDENTIALS, Credentials
+
 
 def fresh_job_name() -> str:
     return f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
@@ -22,6 +24,7 @@ class Plan:
     max_restarts: int = 10
     stop_timeout: float = 30.0
     environment: Mapping[str, str] = field(default_factory=dict)
+    credentials: Credentials = NO_CREDENTIALS
 
     def worker_environment(self, address: str, task_id: int, launch_id: str) -> dict[str, str]:
         ours = {
@@ -36,6 +39,7 @@ class Plan:
         return {
             "PYTHONUNBUFFERED": "1",  # Or a killed worker's last lines would die in its buffer.
             **os.environ,
+            **self.credentials.environment,
             **self.environment,
             **{name: str(value) for name, value in ours.items() if value is not None},
         }

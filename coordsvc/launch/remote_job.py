@@ -7,9 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from coordsvc_client import CoordinationError, CoordinatorUnavailable
+from coordsvc_client import AccessDenied, CoordinationError, CoordinatorUnavailable
 from coordsvc_client._address import Address
 from coordsvc_client._admin import UnknownJob, ask
+from coordsvc_client._credentials import Credentials
 from coordsvc_proto import admin
 from coordsvc_proto.messages import Done
 from coordsvc_proto.status import JobStatus
@@ -24,9 +25,15 @@ _LONGEST_OUTAGE = 600.0  # As long as a worker waits by default.
 
 
 class RemoteJob:
-    """No question raises. Once a coordinator has answered, questions wait out its restarts."""
+    """Only a first refusal of access raises. Later questions wait out a coordinator's restarts."""
 
-    def __init__(self, name: str, addresses: list[Address], on_end: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        addresses: list[Address],
+        credentials: Credentials,
+        on_end: Callable[[], None],
+    ) -> None:
         self.name = name
         self.address = ",".join(map(str, addresses))
         self.state = ""
@@ -37,6 +44,7 @@ class RemoteJob:
         self.absent = False
         """Its last answer was that there is no such job."""
         self._addresses = addresses
+        self._credentials = credentials
         self._on_end = on_end
         self._deadlines: set[asyncio.Timeout] = set()
         self._hurried = False
@@ -123,13 +131,15 @@ class RemoteJob:
             async with deadline:
                 self._deadlines.add(deadline)
                 reply = await asyncio.to_thread(
-                    ask, self._addresses, command, kind, _ASK_TIMEOUT, abandoned
+                    ask, self._addresses, command, kind, _ASK_TIMEOUT, abandoned, self._credentials
                 )
             self.answered = True
         except TimeoutError:
             self.answered, self._out_of_time = False, True
         except CoordinationError as error:
-            self.answered = not isinstance(error, CoordinatorUnavailable)
+            if isinstance(error, AccessDenied) and not self._ever_answered:
+                raise
+            self.answered = not isinstance(error, CoordinatorUnavailable | AccessDenied)
             self.absent |= isinstance(error, UnknownJob)
         finally:
             self._deadlines.discard(deadline)

@@ -1,7 +1,7 @@
 """gRPC's health service. Older releases of the library's lose all watchers when one leaves."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
@@ -20,7 +20,19 @@ class Health:
         self._status = _Response.NOT_SERVING
         self._changed = asyncio.Event()
 
-    def add_to(self, server: grpc.aio.Server) -> None:
+    @property
+    def open_methods(self) -> dict[str, Any]:
+        """For callers with no token. Their request is not read, so they can hold nothing open."""
+
+        async def check(_: object, context: Context) -> bytes:
+            answer: bytes = _Response(status=self._status).SerializeToString()
+            return answer
+
+        return {f"/{HEALTH}/Check": grpc.stream_unary_rpc_method_handler(check)}
+
+    def add_to(self, server: grpc.aio.Server, on_watch: Callable[[str], None]) -> None:
+        """`on_watch` gets the peer of each watcher."""
+        self._on_watch = on_watch
         coding = (health_pb2.HealthCheckRequest.FromString, _Response.SerializeToString)
         methods: dict[str, Any] = {
             "Check": grpc.unary_unary_rpc_method_handler(self._check, *coding),
@@ -39,6 +51,7 @@ class Health:
         return _Response(status=self._status)
 
     async def _watch(self, request: Any, context: Context) -> AsyncIterator[Any]:
+        self._on_watch(context.peer())
         told = None
         while True:
             status = self._status if request.service in _KNOWN else _Response.SERVICE_UNKNOWN

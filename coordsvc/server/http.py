@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import h11
 
+from coordsvc.server.access import Access
 from coordsvc_client._address import Address
 from coordsvc_proto import limits
 
@@ -30,17 +31,18 @@ _HEADERS = [
 
 
 class HttpServer:
-    def __init__(self, respond: Callable[[str], Awaitable[Response]]) -> None:
+    def __init__(self, respond: Callable[[str], Awaitable[Response]], access: Access) -> None:
         """`respond` is given a request's path and query."""
         self._respond = respond
+        self._access = access
         self._listeners: list[asyncio.Server] = []
         self._open: dict[asyncio.StreamWriter, asyncio.Task[object] | None] = {}
 
     async def start(self, addresses: list[Address]) -> int:
         """Returns the port, which they share."""
-        port = addresses[0].port
+        port, tls = addresses[0].port, self._access.ssl_context()
         for host, _ in addresses:
-            self._listeners.append(await asyncio.start_server(self._converse, host, port))
+            self._listeners.append(await asyncio.start_server(self._converse, host, port, ssl=tls))
             port = self._listeners[-1].sockets[0].getsockname()[1]
         return port
 
@@ -78,7 +80,10 @@ class HttpServer:
                 connection.receive_data(await reader.read(4096))
             if not isinstance(request, h11.Request):
                 return b""
-            if (method := request.method) in (b"GET", b"HEAD"):
+            method = request.method
+            if not self._access.admits(dict(request.headers).get(b"authorization", b"")):
+                response = Response(401, b"give the token as Bearer, or as the password\n")
+            elif method in (b"GET", b"HEAD"):
                 response = await self._respond(request.target.decode("latin-1"))
             else:
                 response = Response(405, b"this port is read-only; use GET\n")
@@ -89,6 +94,7 @@ class HttpServer:
             ("Content-Type", response.content_type),
             ("Content-Length", str(len(response.body))),
             *_HEADERS,
+            *[("WWW-Authenticate", 'Basic realm="coordsvc"')] * (response.status == 401),
         ]
         head = connection.send(h11.Response(status_code=response.status, headers=headers))
         return head if method == b"HEAD" else head + response.body

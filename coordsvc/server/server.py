@@ -14,10 +14,12 @@ import grpc
 from grpc_reflection.v1alpha import reflection
 
 from coordsvc.core import Refused, Timing
+from coordsvc.server.access import OPEN, Access, TokenCheck
 from coordsvc.server.engine import NotLeading
 from coordsvc.server.http import HttpServer
 from coordsvc.server.office import Office
 from coordsvc.server.routes import respond
+from coordsvc.server.strangers import Strangers
 from coordsvc.server.streams import Context
 from coordsvc.store import MemoryStore, Store
 from coordsvc_client._address import Address
@@ -55,10 +57,14 @@ class Server:
         heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT,
         store: Store | None = None,
         http_listen: Address | None = None,
+        access: Access = OPEN,
     ) -> None:
         self.address = listen
         """Once serving, its port is never 0."""
         self._http_listen = http_listen
+        self._access = access
+        self._strangers = Strangers()
+        self._ports: set[int] = set()
         self._timing = timing
         self._heartbeat_timeout = heartbeat_timeout
         self._store = store or MemoryStore()
@@ -69,48 +75,70 @@ class Server:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._store.close)
             # The addresses come first, so that a server that cannot start creates no store.
-            numeric = _bindable(self.address, "--listen")
+            numeric = self._permitted(self.address, "--listen")
             if self._http_listen is not None:
                 await self._serve_http(self._http_listen, stack)
             if not self._store.elects:
                 await self._office.take()
             await self._serve_grpc(numeric, stack)
+            if self._access.is_guarded:
+                self._strangers.ports = self._ports
+                stack.callback(asyncio.create_task(self._strangers.keep_out()).cancel)
             self._running = asyncio.create_task(self._office.hold())
             stack.push_async_callback(self._leave_office)
             self._stack = stack.pop_all()
         if self._names_its_store:
             _log.info("keeping jobs in %s", self._store)
         _log.info("listening on %s", self.address)
-        if _is_exposed(numeric):
-            _log.warning("anyone who can reach %s can join, read and end its jobs", self.address)
+        self._warn_if_exposed(self.address, numeric, "join, read and end its jobs")
         return self
 
+    def _permitted(self, address: Address, flag: str) -> list[Address]:
+        numeric = _resolved(address, flag)
+        if _is_exposed(numeric) and not (self._access.is_guarded or self._access.insecure):
+            raise Invalid(
+                f"{flag} {address} would be open to anyone who can reach it; set COORDSVC_TOKEN, "
+                "give --token-file, give --tls-ca for mutual TLS, or accept that with --insecure"
+            )
+        return _bindable(address, numeric)
+
+    def _warn_if_exposed(self, address: Address, numeric: list[Address], what: str) -> None:
+        if _is_exposed(numeric) and not self._access.is_guarded:
+            _log.warning("anyone who can reach %s can %s", address, what)
+        elif _is_exposed(numeric) and self._access.tls is None:
+            _log.warning("%s has no TLS, so whoever sees its traffic can read the token", address)
+
     async def _serve_grpc(self, numeric: list[Address], stack: AsyncExitStack) -> None:
-        self._grpc = grpc.aio.server(options=self._options())
+        checks = [TokenCheck(self._access, self._office.health.open_methods)]
+        self._grpc = grpc.aio.server(
+            interceptors=checks if self._access.token else None, options=self._options()
+        )
         self._add_services()
         port = self.address.port
         try:
             for each in numeric:
-                port = self._grpc.add_insecure_port(str(each._replace(port=port)))
+                port = self._access.add_port(self._grpc, str(each._replace(port=port)))
         except RuntimeError:
             raise ListenError(f"cannot listen on {self.address}; choose another address") from None
         self.address = self.address._replace(port=port)
+        self._ports.add(port)
         await self._grpc.start()
         stack.push_async_callback(self._grpc.stop, None)
 
     async def _serve_http(self, address: Address, stack: AsyncExitStack) -> None:
-        numeric = _bindable(address, "--http-listen")
+        numeric = self._permitted(address, "--http-listen")
         if address.port and address.port == self.address.port:
             raise ListenError("--listen and --http-listen have the same port; give each its own")
-        http = HttpServer(partial(respond, self._office))
+        http = HttpServer(partial(respond, self._office), self._access)
         stack.push_async_callback(http.stop)
         try:
             address = address._replace(port=await http.start(numeric))
         except OSError as error:
             raise ListenError(f"cannot listen on {address}: {error.strerror}") from None
-        _log.info("the status page is at http://%s/, and metrics at /metrics", address)
-        if _is_exposed(numeric):
-            _log.warning("anyone who can reach %s can read its jobs' status", address)
+        self._ports.add(address.port)
+        scheme = "https" if self._access.tls else "http"
+        _log.info("the status page is at %s://%s/, and metrics at /metrics", scheme, address)
+        self._warn_if_exposed(address, numeric, "read its jobs' status")
 
     @property
     def local_address(self) -> Address:
@@ -155,6 +183,7 @@ class Server:
             # By default gRPC drops streams when a few thousand workers start at once.
             ("grpc.server.max_pending_requests", _PENDING_STREAMS),
             ("grpc.server.max_pending_requests_hard_limit", _PENDING_STREAMS),
+            *[("grpc.max_concurrent_streams", limits.MAX_STREAMS)] * self._access.is_guarded,
         ]
 
     def _add_services(self) -> None:
@@ -163,17 +192,19 @@ class Server:
             methods[name] = grpc.unary_unary_rpc_method_handler(partial(self._command, kind))
         handler = grpc.method_handlers_generic_handler(wire.SERVICE, methods)
         self._grpc.add_generic_rpc_handlers([handler])
-        self._office.health.add_to(self._grpc)
+        self._office.health.add_to(self._grpc, self._strangers.vouch_for)
         services = (wire.SERVICE, HEALTH, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(services, self._grpc)
 
     async def _session(self, batches: AsyncIterator[bytes], context: Context) -> None:
+        self._strangers.vouch_for(context.peer())
         try:
             await self._office.streams.serve(self._office.engine, batches, context)
         except NotLeading as state:
             await context.abort(grpc.StatusCode.UNAVAILABLE, str(state))
 
     async def _command(self, kind: type[admin.Command], request: bytes, context: Context) -> bytes:
+        self._strangers.vouch_for(context.peer())
         try:
             reply = await self._office.engine.ask(wire.parse(kind, request))
         except Invalid as invalid:
@@ -196,12 +227,15 @@ def _is_exposed(numeric: list[Address]) -> bool:
     return not all(ipaddress.ip_address(each.host).is_loopback for each in numeric)
 
 
-def _bindable(address: Address, flag: str) -> list[Address]:
-    """The numeric addresses to bind. gRPC would not say why it cannot, or settle for some."""
+def _resolved(address: Address, flag: str) -> list[Address]:
     try:
-        candidates = resolve(address)
+        return resolve(address)
     except OSError as error:
         raise ListenError(f"cannot resolve {address.host}: {error}; check {flag}") from None
+
+
+def _bindable(address: Address, candidates: list[Address]) -> list[Address]:
+    """The numeric addresses to bind. gRPC would not say why it cannot, or settle for some."""
     usable, reason = [], ""
     for each in candidates:
         family = socket.AF_INET6 if ":" in each.host else socket.AF_INET

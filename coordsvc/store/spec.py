@@ -8,26 +8,29 @@ from coordsvc.store.etcd import EtcdStore
 from coordsvc.store.memory import MemoryStore
 from coordsvc.store.sqlite import SqliteStore
 from coordsvc_client._address import parse_address
+from coordsvc_client._credentials import Certificates
 from coordsvc_proto.checks import Invalid
 
 DEFAULT_STORE = "sqlite:./coordsvc.db"
 _ETCD_PORT = 2379
 
 
-def parse_store(spec: str) -> Store:
+def parse_store(spec: str, tls: Certificates | None = None) -> Store:
     """The store that `--store` names. Nothing is opened until it is loaded."""
     kind, colon, rest = spec.strip().partition(":")
+    if tls is not None and kind.lower() != "etcd":
+        raise Invalid("--etcd-ca is for --store etcd://HOSTS/PREFIX; give that, or leave it out")
     match kind.lower():
         case "memory" if not colon:
             return MemoryStore()
         case "sqlite":
             return SqliteStore(_sqlite_path(rest.strip()))
         case "etcd":
-            return _etcd_store(rest)
+            return _etcd_store(rest, tls)
     raise Invalid(f"--store {spec!r} is no store; give sqlite:PATH, etcd://HOSTS/PREFIX or memory")
 
 
-def _etcd_store(text: str) -> EtcdStore:
+def _etcd_store(text: str, tls: Certificates | None) -> EtcdStore:
     hosts, _, prefix = text.removeprefix("//").partition("/")
     members = [each for each in hosts.split(",") if each.strip()]
     if not (text.startswith("//") and members and prefix.strip("/")) or "://" in text:
@@ -36,7 +39,7 @@ def _etcd_store(text: str) -> EtcdStore:
             "write it as etcd://host1:2379,host2:2379,host3:2379/coordsvc"
         )
     addresses = [parse_address(each, "etcd member", default_port=_ETCD_PORT) for each in members]
-    return EtcdStore(addresses, prefix.strip("/"))
+    return EtcdStore(addresses, prefix.strip("/"), tls)
 
 
 def _sqlite_path(text: str) -> Path:

@@ -63,6 +63,15 @@ MAX_UNSTORED_BYTES = 1 * _MIB
 # Large answers being written at once, to all streams: enough to keep a fast network busy.
 MAX_WRITING_BYTES = 64 * _MIB
 
+# Connections that have not authenticated: enough for thousands of workers that start at once, and
+# long enough for their handshakes on a busy coordinator.
+MAX_STRANGERS = 10_000
+MAX_STRANGER_SECONDS = 10
+# On one connection of a guarded coordinator. A client needs one.
+MAX_STREAMS = 32
+# gRPC refuses larger headers at random, from 8 KiB.
+MAX_TOKEN_BYTES = 4 * _KIB
+
 # The status page's port: a few browsers and scrapers, whose requests have no body.
 MAX_HTTP_CONNECTIONS = 64
 MAX_HTTP_REQUEST_BYTES = 16 * _KIB

@@ -1,10 +1,7 @@
-import os
-import shutil
-
 import pytest
 
 from tests.processes.conftest import cli, python, same_start_in_any_order  # noqa: F401
-from tests.stores.etcd_cluster import Etcd
+from tests.stores.etcd_cluster import Etcd, require_etcd
 from tests.stores.team import Service, Team
 
 
@@ -26,9 +23,7 @@ def path(tmp_path):
 
 @pytest.fixture(scope="session")
 def etcd_cluster(tmp_path_factory):
-    if shutil.which("etcd") is None:
-        reason = "etcd is not installed; on Debian: apt-get install etcd-server"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    require_etcd()
     cluster = Etcd(tmp_path_factory.mktemp("etcd"))
     yield cluster
     cluster.close()

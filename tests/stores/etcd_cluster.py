@@ -2,14 +2,23 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 from base64 import b64decode, b64encode
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
 
+import pytest
+
 from tests.processes.harness import eventually
 from tests.stores.team import lasting_address
+
+
+def require_etcd():
+    if shutil.which("etcd") is None:
+        reason = "etcd is not installed; on Debian: apt-get install etcd-server"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 class Member:

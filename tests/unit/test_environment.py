@@ -61,7 +61,7 @@ def test_an_observer_takes_only_the_job():
         (OURS, {"preemption_signal": "SIGNOPE"}, "is no signal"),
         (OURS, {"preemption_signal": 9}, "SIGKILL cannot be handled"),
         (OURS, {"token": "a\nb"}, "printable ASCII"),
-        (OURS, {"tls": True}, "no TLS"),
+        (OURS, {"tls": True}, "must be a coordsvc_client.TLS"),
     ],
 )
 def test_connect_names_what_is_missing_or_wrong(monkeypatch, variables, arguments, complaint):

@@ -94,7 +94,8 @@ class Link:
 def hang_up(connection: socket.socket) -> None:
     """A forked data loader holds the socket too, so closing alone would tell the peer nothing."""
     with suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
+        # An SSLSocket's own method would first turn TLS off, under a thread that is sending.
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)
     connection.close()
 
 

@@ -36,7 +36,7 @@ class Peers:
         with suppress(KeyExists):
             await resolved(self._client.kv.set(_SECRET_KEY, os.urandom(32)))
         secret = await resolved(self._client.kv.get(_SECRET_KEY))
-        self._port = DataPort(host, self._client.task_id, secret)
+        self._port = DataPort(host, self._client.task_id, secret, encrypted=self._client.encrypted)
 
     async def greet(self, rnd: Any, said: Said, timeout: float) -> dict[int, Said]:
         """Starts a new group, and returns what each member said, its address included."""

@@ -4,7 +4,8 @@
     caller:   its purpose, the round, both task ids and a nonce, signed together with the above
     listener: its own signature of all that, or it hangs up
 
-Signatures are HMAC-SHA256 under the job's secret, which is itself never sent here.
+Signatures are HMAC-SHA256 under the job's secret, which is itself never sent here. With TLS, all
+that happens inside it, and the caller first checks the fingerprint of the listener's certificate.
 """
 
 import enum
@@ -13,14 +14,15 @@ import hmac
 import os
 import selectors
 import socket
+import ssl
 import struct
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple
 
 from coordsvc_client import InvalidRequest
+from coordsvc_client.jax import _tls
 from coordsvc_client.jax._errors import StepAborted
 from coordsvc_client.jax._links import Link, Patience, await_links, hang_up
 from coordsvc_client.jax._runtime import spawn
@@ -44,6 +46,8 @@ class Endpoint(NamedTuple):
     task_id: int
     host: str
     port: int
+    fingerprint: str = ""
+    """Of its certificate, if it uses TLS."""
 
     def __str__(self) -> str:
         return f"task {self.task_id} at {self.host} port {self.port}"
@@ -54,7 +58,11 @@ Welcome = Callable[[int, int], Callable[[Link], None] | None]
 
 
 class DataPort:
-    def __init__(self, host: str, task_id: int, secret: bytes) -> None:
+    def __init__(self, host: str, task_id: int, secret: bytes, *, encrypted: bool = False) -> None:
+        self._tls: ssl.SSLContext | None = None
+        fingerprint = ""
+        if encrypted:
+            self._tls, fingerprint = _tls.new_identity()
         try:
             family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
             self._listener = socket.create_server(address, family=family, backlog=1024)
@@ -63,7 +71,9 @@ class DataPort:
                 f"cannot listen for other workers on {host!r} ({error}); "
                 "set data_host to an address of this machine, with no port"
             ) from None
-        self.endpoint = Endpoint(task_id, *self._listener.getsockname()[:2])
+        self.endpoint = Endpoint(task_id, *self._listener.getsockname()[:2])._replace(
+            fingerprint=fingerprint
+        )
         if self.endpoint.host in ("0.0.0.0", "::"):
             self._listener.close()
             raise InvalidRequest(
@@ -96,7 +106,13 @@ class DataPort:
             self._serving.result()
 
     def dial(self, peer: Endpoint, purpose: Purpose, round_number: int, patience: Patience) -> Link:
+        if bool(peer.fingerprint) != bool(self._tls):
+            raise StepAborted(
+                f"only one of this worker and {peer} uses TLS; give it to all or none"
+            )
         link = _connect(peer, patience)
+        if peer.fingerprint:
+            link = _tls.call(link, peer.fingerprint, patience)
         try:
             greeting = link.receive(len(_MAGIC) + _NONCE_BYTES, patience)
             if not greeting.startswith(_MAGIC):
@@ -138,17 +154,25 @@ class DataPort:
             time.sleep(0.01)  # Out of descriptors, the listener would be ready again at once.
             return
         stranger.setblocking(False)
+        if self._tls is not None:
+            if (secure := _tls.answer(stranger, self._tls)) is None:
+                return
+            stranger = secure
         selector.register(stranger, selectors.EVENT_READ)
-        greeting = self._strangers[stranger] = bytearray(_MAGIC + os.urandom(_NONCE_BYTES))
-        with suppress(OSError):  # The next read finds it broken.
-            stranger.send(greeting)
+        self._strangers[stranger] = bytearray()
+        self._hear(stranger, selector)
 
     def _hear(self, stranger: socket.socket, selector: selectors.BaseSelector) -> None:
         said = self._strangers[stranger]
         whole = len(_MAGIC) + _NONCE_BYTES + _REQUEST.size + _SIGNATURE_BYTES
         try:
+            if not said:
+                if isinstance(stranger, ssl.SSLSocket):
+                    stranger.do_handshake()
+                said += _MAGIC + os.urandom(_NONCE_BYTES)
+                stranger.send(said)
             said += (news := stranger.recv(whole - len(said)))
-        except BlockingIOError:
+        except (BlockingIOError, ssl.SSLWantReadError):
             return
         except OSError:
             news = b""
@@ -171,7 +195,7 @@ class DataPort:
             if not expected or (take := welcome(purpose, sender)) is None:
                 return False
             try:
-                link = Link(caller, f"task {sender}")
+                link = (_tls.TlsLink if self._tls else Link)(caller, f"task {sender}")
                 caller.send(self._sign(b"answer", signed))
             except OSError:
                 return False

@@ -6,6 +6,8 @@ import grpc
 
 from coordsvc.store.base import StoreError
 from coordsvc_client._address import Address
+from coordsvc_client._credentials import Certificates
+from coordsvc_client._denial import why_denied
 from coordsvc_proto import etcd_pb2 as pb
 
 _OPTIONS = (
@@ -47,10 +49,12 @@ class Gone(Failed):
 class Cluster:
     """It blocks, and is safe from any thread."""
 
-    def __init__(self, members: list[Address]) -> None:
+    def __init__(self, members: list[Address], tls: Certificates | None) -> None:
         self.size = len(members)
         self._members = members
-        self._channels = [_open_channel(each) for each in members]
+        self._channels = [_open_channel(each, tls) for each in members]
+        self._tls = tls
+        self._reached = False
         self._current = 0
 
     def transact(self, transaction: pb.Transaction, timeout: float) -> pb.Outcome:
@@ -86,12 +90,27 @@ class Cluster:
         except grpc.RpcError as error:
             if self._current == index:
                 self._current = (index + 1) % self.size
-            raise _explain(self._members[index], error.code(), str(error.details())) from None
+            member, code, details = self._members[index], error.code(), str(error.details())
+            # Once one member has answered, another's bad certificate is an outage like any other.
+            if not self._reached and code is grpc.StatusCode.UNAVAILABLE:
+                self._check_access(member, details)
+            raise _explain(member, code, details) from None
+        self._reached = True
         return reply
 
+    def _check_access(self, member: Address, details: str) -> None:
+        if why := why_denied(member, self._tls, grpc.StatusCode.UNAVAILABLE, details):
+            cause = why.partition(";")[0]
+            raise StoreError(
+                f"etcd at {member} {cause}; check --etcd-ca, --etcd-cert and --etcd-key"
+            ) from None
 
-def _open_channel(member: Address) -> grpc.Channel:
-    return grpc.insecure_channel(f"dns:///{member}", _OPTIONS)
+
+def _open_channel(member: Address, tls: Certificates | None) -> grpc.Channel:
+    target = f"dns:///{member}"
+    if tls is None:
+        return grpc.insecure_channel(target, _OPTIONS)
+    return grpc.secure_channel(target, grpc.ssl_channel_credentials(*tls.contents), _OPTIONS)
 
 
 def _explain(member: Address, code: grpc.StatusCode, details: str) -> Exception:

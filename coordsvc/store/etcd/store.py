@@ -13,6 +13,7 @@ from coordsvc.store.etcd.election import Election, Term
 from coordsvc.store.etcd.journal import Journal
 from coordsvc.store.rows import net_changes, records_by_job
 from coordsvc_client._address import Address
+from coordsvc_client._credentials import Certificates
 
 
 class EtcdStore(Store):
@@ -20,11 +21,13 @@ class EtcdStore(Store):
     _term: Term
     _journal: Journal
 
-    def __init__(self, members: list[Address], prefix: str) -> None:
+    def __init__(
+        self, members: list[Address], prefix: str, tls: Certificates | None = None
+    ) -> None:
         """`prefix` has no slash at either end."""
         self._where = f"etcd://{','.join(map(str, members))}/{prefix}"
         self._prefix = f"/{prefix}/".encode(errors="surrogateescape")
-        self._cluster = Cluster(members)
+        self._cluster = Cluster(members, tls)
         self._election = Election(self._cluster, self._prefix, self._where)
         self._thread = ThreadPoolExecutor(1, "coordsvc-etcd")
 
