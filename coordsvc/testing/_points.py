@@ -70,6 +70,10 @@ class Gates:
             self._points.remove(point)
             self._let_through()
 
+    def let_go(self, point: Point, stops: list[Stop]) -> None:
+        point.held = [stop for stop in point.held if stop not in stops]
+        self._let_through()
+
     def close(self) -> None:
         """Holds every worker at its next stop, until `open`."""
         self._closures += 1

@@ -62,7 +62,17 @@ class Waits:
             gone = worker is None or worker.returncode is not None
             if gone or self._crashed() or time.monotonic() >= deadline:
                 await self._give_up(str(point))
+            await self._make_way(point)
             await asyncio.sleep(POLL_INTERVAL)
+
+    async def _make_way(self, point: Point) -> None:
+        """A task that is out of the round cannot arrive until the others have finished it."""
+        # Read before the status, so that none of them is in a round that has since admitted it.
+        held = [stop for stop in point.held if stop.operation.kind in ("barrier", "side")]
+        if held and point.moment == "arrives_at" and (status := await self._rig.status()):
+            task = status.tasks.get(point.task)
+            if task is None or task.state != "synced":
+                self._gates.let_go(point, held)
 
     async def _has_reached(self, point: Point) -> bool:
         if (call := point.call) is None or point.moment != "arrives_at":

@@ -42,6 +42,17 @@ async def test_points_follow_each_other_and_a_brief_cut_cannot_be_seen(cluster, 
     assert absences(cluster) == []
 
 
+async def test_the_others_are_not_held_in_a_round_that_the_task_is_out_of(cluster, command):
+    await cluster.start(command, 2)
+    async with cluster.when(0, before="end_loop", step=2):
+        await cluster.restart(1)
+        await cluster.wait_for(1, waiting_at="begin_loop", incarnation=2)
+    async with cluster.when(1, arrives_at="end_loop"):
+        status = await cluster.status()
+        assert (status.step, status.tasks[0].waiting_at) == (3, None)
+    await cluster.wait_finished()
+
+
 @pytest.mark.coordsvc(heartbeat_timeout=2)
 async def test_a_silent_cut_is_noticed_by_the_heartbeat(cluster, command):
     await cluster.start(command, 2)
