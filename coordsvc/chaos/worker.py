@@ -5,6 +5,7 @@ import os
 import signal
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 from coordsvc.chaos.clock import until
 from coordsvc.chaos.listener import Connection
@@ -79,7 +80,11 @@ class Worker:
     def preempt(self) -> None:
         self.may_fail |= self.alive
         self.paused = False
-        self._process.ask_to_stop(self.notice_signal)
+        # Not to its group, where any signal that they do not expect would kill its data loaders.
+        if self.alive:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, self.notice_signal)
+        self._process.signal(signal.SIGCONT)  # A stopped process would leave the signal pending.
 
     async def pause(self) -> bool:
         """Says whether it was seen to stop."""

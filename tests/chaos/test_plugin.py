@@ -83,6 +83,22 @@ async def test_a_notice_its_deadline_and_a_reported_kill(cluster, command):
     assert cluster[1].output == "preempted\n"
 
 
+async def test_a_notice_by_another_signal_spares_the_worker_s_children(cluster):
+    source = """
+        import signal, subprocess, coordsvc_client
+        loader = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+        with coordsvc_client.connect_sync(preemption_signal=signal.SIGUSR1) as client:
+            client.begin_loop()
+            loader.communicate()
+            print("the loader gave", loader.returncode)
+    """
+    await cluster.start([sys.executable, "-c", textwrap.dedent(source)], 1)
+    async with cluster.when(0, after="begin_loop"):
+        await cluster.preempt(0)
+        await cluster.wait_for(0, has_preemption_notice=True)
+    assert (await cluster[0].expect("the loader gave (.*)"))[1] == "0"
+
+
 async def test_the_coordinator_restarts_under_a_waiting_task(coordinator, cluster, command):
     await cluster.start(command, 2)
     async with cluster.when(1, arrives_at="end_loop", step=3):
