@@ -21,6 +21,7 @@ from coordsvc.text import printable
 
 _CHECK_INTERVAL = 0.2
 _LINES_SHOWN = 15
+_CLASSIC_BARRIERS = 8
 _ENDS = ("leave", "exit")
 
 
@@ -75,9 +76,12 @@ class Campaign:
 
     async def _await_the_start(self) -> None:
         def begun() -> bool:
-            passed = (each for each in self._history.operations if each.round or each.release)
-            # A second set-up barrier may be all that tells a classic program from a slow start.
-            return self._over or any(each.round or (each.use and each.use[3]) for each in passed)
+            return self._over or bool(self._history.rounds()) or is_classic()
+
+        def is_classic() -> bool:
+            """Only a repeated set-up barrier, or many of them, tell that from a slow start."""
+            uses = {each.use for each in self._history.operations if each.use and each.release}
+            return len(uses) >= _CLASSIC_BARRIERS or any(use[3] for use in uses)
 
         if not await until(begun, self._terms.patience):
             status = await self._rig.status()

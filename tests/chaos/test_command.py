@@ -92,6 +92,19 @@ def test_it_can_require_the_job_to_finish(chaos, tmp_path):
     assert json.loads((tmp_path / "100.state").read_text()) == list(range(100))
 
 
+def test_a_program_with_no_rounds_that_names_each_barrier_anew(chaos):
+    source = """
+        import itertools, time, coordsvc_client
+        with coordsvc_client.connect_sync() as client:
+            for step in itertools.count():
+                time.sleep(0.05)
+                client.barrier(f"step {step}")
+    """
+    assert (
+        "PASSED" in chaos("-n", 2, "--faults", "cut", "--max-faults", 1, source=source).succeeds()
+    )
+
+
 def test_a_program_that_cannot_come_back_fails_progress(chaos, tmp_path):
     source = looping(first='assert client.incarnation == 1, "no \\x1b[2J restarts"')
     run = chaos("-n", 2, "--faults", "kill", "--max-faults", 1, "--patience", 8, source=source)
