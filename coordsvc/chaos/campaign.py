@@ -10,7 +10,7 @@ from functools import partial
 from coordsvc.chaos.checkers import progress
 from coordsvc.chaos.clock import until
 from coordsvc.chaos.faults import Injector
-from coordsvc.chaos.history import Fault
+from coordsvc.chaos.history import Fault, Operation
 from coordsvc.chaos.rig import Rig
 from coordsvc.chaos.schedule import Planned
 from coordsvc.chaos.worker import Worker
@@ -124,14 +124,13 @@ class Campaign:
         since = len(history.operations)
         older = [each for each in history.operations if each.end is None or each.kind in _ENDS]
         older += [each for each in history.operations if each.round][-1:]
-        deadline, highest = calm + self._terms.patience, -1
+        deadline, furthest = calm + self._terms.patience, _headway([])
         while clock() < deadline and history.job_state != "failed":
             recent = replace(history, operations=older + history.operations[since:])
             if not any(progress(recent)) and not (self._over and self._rig.running):
                 return True
-            steps = [each.round.step for each in recent.operations if each.round]
-            if history.must_finish and (step := max(steps, default=-1)) > highest:
-                deadline, highest = clock() + self._terms.patience, step
+            if history.must_finish and (now := _headway(history.operations[since:])) > furthest:
+                deadline, furthest = clock() + self._terms.patience, now
             await asyncio.sleep(_CHECK_INTERVAL)
         return False
 
@@ -176,3 +175,9 @@ class Campaign:
     def _announce(self, fault: Fault) -> None:
         self._fired += 1
         self._say(f"{fault.start:6.1f} s  {fault}")
+
+
+def _headway(operations: list[Operation]) -> tuple[int, int]:
+    """The highest step, and how many set-up barriers were passed. Doing either again adds none."""
+    step = max((each.round.step for each in operations if each.round), default=-1)
+    return step, len({each.use for each in operations if each.kind == "setup" and each.release})
