@@ -10,7 +10,7 @@ from functools import partial
 from coordsvc.chaos.checkers import progress
 from coordsvc.chaos.clock import until
 from coordsvc.chaos.faults import Injector
-from coordsvc.chaos.history import Fault, Operation
+from coordsvc.chaos.history import Event, Fault, Operation
 from coordsvc.chaos.rig import Rig
 from coordsvc.chaos.schedule import Planned
 from coordsvc.chaos.worker import Worker
@@ -106,11 +106,19 @@ class Campaign:
             # Or a later fault could hide a hang, by restarting those who hang.
             if count % terms.recover_every == 0:
                 if not await self._recovers():
+                    self._note_those_who_linger()
                     return
                 self._history.calm_since = None
         self._history.must_finish = terms.must_finish
         self._say("no more faults; waiting for " + ("the end" if terms.must_finish else "progress"))
-        await self._recovers()
+        if not await self._recovers():
+            self._note_those_who_linger()
+
+    def _note_those_who_linger(self) -> None:
+        if self._history.job_state == "finished":
+            for task in sorted(worker.task for worker in self._rig.running):
+                news = f"task {task} did not exit, though the job had finished"
+                self._history.events.append(Event(self._rig.clock(), "lingered", news, task))
 
     def _can_go_on(self, planned: Planned) -> bool:
         return self._over or self._injector.is_ready(planned)

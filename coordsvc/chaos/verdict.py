@@ -1,6 +1,8 @@
 """The judgement of a history, as JSON and as a few lines of text."""
 
+import math
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -40,6 +42,17 @@ class Verdict:
     def crashes(self) -> list[str]:
         return [each.message for each in self.history.events if each.event == "crashed"]
 
+    @property
+    def warnings(self) -> list[str]:
+        """Signs of a bug in the program, which break no guarantee."""
+        found = [f"with no signal sent to it, {each}" for each in self.crashes]
+        found += _bad_farewells(self.history)
+        found += [each.message for each in self.history.events if each.event == "lingered"]
+        return [
+            text if count == 1 else f"{text} ({count} times)"
+            for text, count in Counter(found).items()
+        ]
+
     def as_json(self) -> dict[str, Any]:
         found = self.figures
         return {
@@ -52,6 +65,7 @@ class Verdict:
             "step_seconds": _rounded(found.usual_step),
             "goodput": _rounded(found.goodput),
             "crashes": self.crashes,
+            "warnings": self.warnings,
             "faults": [
                 {
                     "kind": cost.fault.kind,
@@ -78,11 +92,7 @@ class Verdict:
         if found.goodput is not None and found.usual_step is not None:
             pace = f"{found.usual_step * 1000:.1f} ms a step"
             lines.append(f"goodput: {found.goodput:.0%} of the undisturbed pace, {pace}")
-        crashes = [
-            text if count == 1 else f"{text} ({count} times)"
-            for text, count in Counter(self.crashes).items()
-        ]
-        return lines + [f"warning: with no signal sent to it, {each}" for each in _some(crashes)]
+        return lines + [f"warning: {each}" for each in _some(self.warnings)]
 
     def table(self) -> list[list[str]]:
         """A header, and a row for each kind of fault that fired."""
@@ -107,6 +117,22 @@ class Verdict:
         if self.history.calm_since is None:
             return "nothing was broken, but the run was stopped before progress could be judged"
         return None
+
+
+def _bad_farewells(history: History) -> Iterator[str]:
+    notices = [fault for fault in history.faults if fault.kind.startswith("preempt")]
+    for each in history.operations:
+        if each.kind == "leave" and any(
+            each.task in fault.tasks and fault.start <= each.start <= (fault.end or math.inf)
+            for fault in notices
+        ):
+            if each.name == "failed":
+                yield f"after a preemption signal, task {each.task} failed: {each.error}"
+            elif each.left_as_done:
+                yield (
+                    f"after a preemption signal, task {each.task} left as done, and so was not "
+                    "restarted; if it had steps left, give connect a preemption_signal"
+                )
 
 
 def _some(sentences: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ import pytest
 
 from coordsvc.chaos import campaign
 from coordsvc.chaos.history import OK, Operation
+from coordsvc.chaos.verdict import Verdict
 
 
 @pytest.mark.parametrize(
@@ -32,3 +33,12 @@ async def test_patience_lasts_while_the_job_gets_further(told, monkeypatch, job,
     rig = SimpleNamespace(history=told, clock=clock, running=[])
     terms = campaign.Terms(0, 0, 1, patience=10, must_finish=True)
     assert await campaign.Campaign(rig, None, iter(()), terms, print)._recovers() == finishes
+
+
+async def test_a_worker_that_outlives_the_job_is_pointed_out(told):
+    told.job_state = "finished"
+    rig = SimpleNamespace(history=told, clock=lambda: 9.5, running=[SimpleNamespace(task=1)])
+    terms = campaign.Terms(0, 0, 1, patience=0, must_finish=True)
+    await campaign.Campaign(rig, None, iter(()), terms, print)._strike()
+    said = "warning: task 1 did not exit, though the job had finished"
+    assert said in Verdict.of(told).findings()

@@ -34,6 +34,22 @@ def test_a_run_passes_only_if_a_fault_fired_and_progress_was_judged(told):
     assert Verdict.of(told).headline.startswith("INCONCLUSIVE: no fault fired")
 
 
+@pytest.mark.parametrize(
+    ("reason", "time", "said"),
+    [
+        ("failed", 9.2, "after a preemption signal, task 1 failed: no disk"),
+        ("done", 9.2, "after a preemption signal, task 1 left as done"),
+        ("preempted", 9.2, None),
+        ("done", 9.4, None),
+    ],
+)
+def test_a_worker_that_takes_a_preemption_badly_is_pointed_out(told, reason, time, said):
+    told.faults.append(Fault("preempt-all", (0, 1), 9.1, 9.3, fired=True))
+    told.operations.append(Operation(1, 2, "leave", time, time, "ok", reason, "no disk"))
+    warnings = Verdict.of(told).as_json()["warnings"]
+    assert [each.startswith(said) for each in warnings] == ([True] if said else [])
+
+
 def test_what_progress_requires(told):
     def found(**changes):
         return violations(replace(told, **changes))["progress"]
