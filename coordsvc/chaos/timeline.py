@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 from coordsvc.chaos.figures import Figures
 from coordsvc.chaos.history import History
+from coordsvc.chaos.shell import pasteable
 from coordsvc.chaos.spans import State, spans, thinned
 from coordsvc.markup import Markup, table, tag
 from coordsvc.text import printable
@@ -41,7 +42,7 @@ def write_timeline(
         tag(
             "body",
             tag("h1", headline),
-            tag("p", tag("code", history.title)),
+            tag("p", tag("code", pasteable(history.title))),
             tag("ul", *(tag("li", each) for each in findings)),
             tag(
                 "figure",

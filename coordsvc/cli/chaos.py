@@ -18,6 +18,7 @@ from coordsvc.chaos import history_file
 from coordsvc.chaos.campaign import Campaign, Terms
 from coordsvc.chaos.rig import Rig
 from coordsvc.chaos.schedule import KINDS, schedule
+from coordsvc.chaos.shell import pasteable
 from coordsvc.chaos.timeline import write_timeline
 from coordsvc.chaos.verdict import Verdict
 from coordsvc.cli import options
@@ -146,7 +147,7 @@ def _conclude(verdict: Verdict, directory: Path | None, as_json: bool) -> int:
         timeline = directory / "timeline.html"
         write_timeline(timeline, verdict.history, verdict.figures, lines[0], lines[1:])
         lines.append(f"timeline: {timeline}")
-    lines.append(f"to repeat: {verdict.history.title}")
+    lines.append(f"to repeat: {pasteable(verdict.history.title)}")
     if as_json:
         print(report)
     else:

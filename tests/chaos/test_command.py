@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import signal
+import subprocess
 import sys
 import textwrap
 
@@ -11,6 +12,7 @@ import pytest
 
 from coordsvc.chaos.history_file import load
 from coordsvc.chaos.schedule import KINDS
+from coordsvc.chaos.shell import pasteable
 from tests.processes.harness import ROOT, is_dead
 
 QUICK = ("--interval", 0.2, "--heartbeat-timeout", 1, "--reconnect-grace", 0.3, "--join-timeout", 2)
@@ -84,6 +86,12 @@ def test_the_printed_command_repeats_the_faults(chaos, cli, tmp_path):
     _, _, *words = shlex.split(json.loads((tmp_path / "out/verdict.json").read_text())["repeat"])
     cli("chaos", "--out", tmp_path / "again", *words).succeeds()
     assert faults("again") == faults("out")
+
+
+def test_a_command_with_control_codes_is_shown_as_a_shell_reads_it():
+    shown = pasteable(shlex.join(["printf", "%s|", "a\n\t'b'\n", "\udcff\x1b[2J"]))
+    assert shown.isprintable()
+    assert subprocess.check_output(["bash", "-c", shown]) == b"a\n\t'b'\n|\xff\x1b[2J|"
 
 
 def test_it_can_require_the_job_to_finish(chaos, tmp_path):
