@@ -77,6 +77,7 @@ async def test_a_notice_its_deadline_and_a_reported_kill(cluster, command):
         await cluster.preempt(3, deadline=0)
         assert await cluster[3].wait() == -signal.SIGKILL
         await cluster.restart(3)
+    async with cluster.when(0, before="begin_loop", step=7):
         await cluster.wait_for(3, waiting_at="begin_loop", incarnation=2)
     await cluster.wait_finished()
     assert absences(cluster) == [(3, (1,)), (5, (2,)), (7, (3,))]
