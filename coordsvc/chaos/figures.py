@@ -49,7 +49,7 @@ def figures(history: History) -> Figures:
     moments = [*commits, end] if commits and end else commits
     goodput = committed * usual / (moments[-1] - moments[0]) if usual and committed else None
     next_starts = [fault.start for fault in fired[1:]] + [math.inf]
-    rejoins = _rejoins(starts, fired)
+    rejoins = _rejoins(history, starts, fired)
     costs = {
         id(fault): Cost(fault, _stall(moments, fault, next_start, usual), rejoin)
         for fault, next_start, rejoin in zip(fired, next_starts, rejoins, strict=False)
@@ -86,7 +86,9 @@ def _stall(commits: list[float], fault: Fault, until: float, usual: float | None
     return max(max(later - earlier for earlier, later in pairwise(around)) - (usual or 0), 0)
 
 
-def _rejoins(starts: list[tuple[float, RoundView]], fired: list[Fault]) -> list[float | None]:
+def _rejoins(
+    history: History, starts: list[tuple[float, RoundView]], fired: list[Fault]
+) -> list[float | None]:
     admissions, strikes = defaultdict(list), defaultdict(list)
     for time, view in starts:
         for task in view.joined:
@@ -95,12 +97,28 @@ def _rejoins(starts: list[tuple[float, RoundView]], fired: list[Fault]) -> list[
         for task in fault.tasks:
             strikes[task].append(fault.start)
 
-    def back_after(task: int, struck: float) -> float | None:
+    exits = defaultdict(list)
+    for each in history.operations:
+        if each.kind == "connect":
+            exits[each.task].append(each.start)
+    for event in history.events:
+        if event.event in ("lost", "dropped_out") and event.task is not None:
+            exits[event.task].append(event.time)
+
+    def was_out(task: int, time: float) -> bool:
+        index = bisect_right(admissions[task], time)
+        admitted = admissions[task][index - 1] if index else -math.inf
+        return any(admitted < each < time for each in exits[task])
+
+    def back_after(task: int, fault: Fault) -> float | None:
+        struck = fault.start
+        if not fault.kind.startswith(("kill", "preempt")) and was_out(task, struck):
+            return None  # It was on its way back from an earlier fault.
         back = _next_after(admissions[task], struck)
         return back - struck if back < _next_after(strikes[task], struck) else None
 
     return [
-        max(filter(None, (back_after(task, fault.start) for task in fault.tasks)), default=None)
+        max(filter(None, (back_after(task, fault) for task in fault.tasks)), default=None)
         for fault in fired
     ]
 

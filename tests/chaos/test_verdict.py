@@ -28,6 +28,11 @@ def test_a_stall_is_shared_out_between_faults_that_overlap(told):
     assert [cost.stall for cost in Verdict.of(told).figures.costs] == [0.5, 1]
 
 
+def test_a_delay_is_not_blamed_for_the_absence_of_a_task_that_was_out_already(told):
+    told.faults.append(Fault("delay", (1,), 6.2, 6.3, fired=True))
+    assert Verdict.of(told).figures.costs[1].rejoin is None
+
+
 def test_a_run_passes_only_if_a_fault_fired_and_progress_was_judged(told):
     assert Verdict.of(replace(told, calm_since=None)).result == "inconclusive"
     told.faults[0].fired = False
