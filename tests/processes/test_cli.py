@@ -99,7 +99,8 @@ def test_abort_and_delete_fail_the_clients(coordinator, cli, pair, command, told
     assert (coordinator.status() is None) == (command == ["delete"])
 
 
-def test_users_text_stays_text_in_the_log_and_the_status(coordinator, cli):
+def test_users_text_stays_text_in_the_log_and_the_status(serve, cli):
+    coordinator = serve()
     nasty = "a\x1b[2J\nforged; $(x) %s"
     with (
         suppress(ValueError),

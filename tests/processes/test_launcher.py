@@ -220,7 +220,8 @@ def test_a_deleted_job_is_noticed_and_named_as_the_cause(coordinator, run, cli, 
     assert "it was deleted" in launcher.err.splitlines()[-1]
 
 
-def test_ctrl_c_waits_for_neither_a_frozen_coordinator_nor_a_frozen_worker(coordinator, script):
+def test_ctrl_c_waits_for_neither_a_frozen_coordinator_nor_a_frozen_worker(serve, script):
+    coordinator = serve()
     worker = "import os, time; print('pid', os.getpid()); time.sleep(3600)"
     arguments = ["run", "-n", "1", *job_at(coordinator), "--stop-timeout", str(NEVER)]
     launcher = script(f"""

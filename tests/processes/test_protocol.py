@@ -253,7 +253,8 @@ def test_health_and_reflection(shared):
     assert descriptor_pb2.FileDescriptorProto.FromString(proto).package == "coordsvc.v1"
 
 
-def test_sigterm_stops_it_cleanly_while_clients_wait(coordinator, open_stream):
+def test_sigterm_stops_it_cleanly_while_clients_wait(serve, open_stream):
+    coordinator = serve()
     stream = open_stream(coordinator)
     stream.join([0], 2)
     stream.send(call(0, 1, begin_loop={}))
