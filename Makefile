@@ -38,9 +38,9 @@ check-proto: $(OLDEST)/.ready
 
 # Only what depends on their release, and of the faults at every point of the loop, one point.
 test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/python -m pytest tests/unit tests/scenarios -m "not jax" -k "not victim or mid-step" \
+	$(OLDEST)/bin/python -m pytest tests/unit tests/scenarios -m "not jax" -k "not victim or (arrives_at and end_loop)" \
 		$(patsubst %,tests/processes/test_%.py,cli client faults protocol worker_process) \
-		tests/stores/test_failover.py::test_pause_the_leader $(ARGS)
+		tests/stores/test_failover.py::test_pause_the_leader tests/access/test_tls.py $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) .ci/check-install

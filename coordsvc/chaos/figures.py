@@ -97,18 +97,18 @@ def _rejoins(
         for task in fault.tasks:
             strikes[task].append(fault.start)
 
-    exits = defaultdict(list)
+    drop_outs = defaultdict(list)
     for each in history.operations:
         if each.kind == "connect":
-            exits[each.task].append(each.start)
+            drop_outs[each.task].append(each.start)
     for event in history.events:
         if event.event in ("lost", "dropped_out") and event.task is not None:
-            exits[event.task].append(event.time)
+            drop_outs[event.task].append(event.time)
 
     def was_out(task: int, time: float) -> bool:
         index = bisect_right(admissions[task], time)
         admitted = admissions[task][index - 1] if index else -math.inf
-        return any(admitted < each < time for each in exits[task])
+        return any(admitted < each < time for each in drop_outs[task])
 
     def back_after(task: int, fault: Fault) -> float | None:
         struck = fault.start

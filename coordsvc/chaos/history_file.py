@@ -22,7 +22,7 @@ _LISTS = {"operation": Operation, "fault": Fault, "event": Event}
 
 def save(history: History, path: Path) -> None:
     lists = {name: getattr(history, f"{name}s") for name in _LISTS}
-    header = {"format": FORMAT, "version": VERSION, "lines": sum(map(len, lists.values()))}
+    header = {"format": FORMAT, "version": VERSION, "records": sum(map(len, lists.values()))}
     header["run"] = _plain(replace(history, operations=[], faults=[], events=[]))
     with path.open("w", encoding="ascii") as file:
         print(json.dumps(header), file=file)
@@ -54,7 +54,7 @@ def _read_header(path: Path, line: str) -> tuple[History, int]:
         if header["format"] != FORMAT:
             raise ValueError
         if (version := header["version"]) == VERSION:
-            return _reader(History)(header["run"]), header["lines"]
+            return _reader(History)(header["run"]), header["records"]
     except _DAMAGE:
         raise Invalid(f"{path} is no history; give one that coordsvc chaos wrote") from None
     raise Invalid(f"{path} has version {version!r} of the history format; upgrade coordsvc")

@@ -55,7 +55,8 @@ class Rig:
 
     async def close(self) -> None:
         try:
-            if status := await self.status():
+            # Progress that has been judged stands, though the job may have finished since.
+            if self.history.calm_since is None and (status := await self.status()):
                 self.history.job_state, self.history.job_reason = status.state, status.reason
         finally:
             self.history.stopped_at = self.clock()

@@ -16,7 +16,7 @@ from coordsvc.chaos.clock import Clock, until
 from coordsvc.chaos.history import Event
 from coordsvc.launch import StartError
 from coordsvc.launch.process import WorkerProcess, describe_exit
-from coordsvc.text import printable
+from coordsvc.text import flag, printable
 from coordsvc_client import CoordinatorUnavailable
 from coordsvc_client._address import Address
 from coordsvc_client._admin import UnknownJob, ask
@@ -49,7 +49,7 @@ class ServerProcess:
             self._reservation.close()
         self.process: WorkerProcess | None = None
         """None while it is down on purpose."""
-        self._flags = [f"--{name.replace('_', '-')}={value}" for name, value in timeouts.items()]
+        self._flags = [f"{flag(name)}={value}" for name, value in timeouts.items()]
         self._flags += [f"--store=sqlite:{directory / 'coordsvc.db'}", "--log-format=json"]
         self._clock = clock
         self._on_event = on_event

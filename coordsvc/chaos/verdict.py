@@ -39,13 +39,10 @@ class Verdict:
         return f"PASSED: all {len(CHECKERS)} guarantees held"
 
     @property
-    def crashes(self) -> list[str]:
-        return [each.message for each in self.history.events if each.event == "crashed"]
-
-    @property
     def warnings(self) -> list[str]:
         """Signs of a bug in the program, which break no guarantee."""
-        found = [f"with no signal sent to it, {each}" for each in self.crashes]
+        crashes = (each.message for each in self.history.events if each.event == "crashed")
+        found = [f"with no signal sent to it, {each}" for each in crashes]
         found += _bad_farewells(self.history)
         found += [each.message for each in self.history.events if each.event == "lingered"]
         return [
@@ -64,7 +61,6 @@ class Verdict:
             "steps_lost": found.lost,
             "step_seconds": _rounded(found.usual_step),
             "goodput": _rounded(found.goodput),
-            "crashes": self.crashes,
             "warnings": self.warnings,
             "faults": [
                 {

@@ -26,7 +26,7 @@ from coordsvc.cli.terminal import table
 from coordsvc.core import Timing
 from coordsvc.launch import Plan, StartError, write_whole
 from coordsvc.server import run_event_loop
-from coordsvc.text import printable
+from coordsvc.text import flag, printable
 from coordsvc_proto import checks
 from coordsvc_proto.checks import Invalid
 
@@ -71,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the verdict as JSON")
     add("--check", type=Path, metavar="HISTORY", help="run nothing, and judge a saved history")
     for name in _TIMEOUTS:
-        add_seconds(_flag(name), help="as for serve (default: %(default)g)")
+        add_seconds(flag(name), help="as for serve (default: %(default)g)")
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
@@ -200,12 +200,8 @@ def _repeat_command(arguments: argparse.Namespace, plan: Plan) -> str:
         if name == "faults" and value != KINDS:
             words += ["--faults", ",".join(value)]
         elif value != _DEFAULTS.get(name):
-            words += [_flag(name), str(value).removesuffix(".0")]
+            words += [flag(name), str(value).removesuffix(".0")]
     return shlex.join([*words, *["--finish"] * arguments.finish, "--", *plan.command])
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _say(line: str) -> None:

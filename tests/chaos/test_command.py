@@ -55,7 +55,7 @@ def test_a_short_soak_of_eight_workers(chaos, cli, tmp_path):
     run = chaos("-n", 8, "--seed", 3, "--duration", 300, "--max-faults", 2 * len(KINDS), "--json")
     run.popen.wait(380)
     report = json.loads(run.succeeds())
-    assert (report["result"], report["crashes"]) == ("passed", [])
+    assert (report["result"], report["warnings"]) == ("passed", [])
     assert {each["kind"] for each in report["faults"] if each["fired"]} == set(KINDS)
     assert report["steps_committed"] > 0
     assert report == json.loads((tmp_path / "out/verdict.json").read_text())
