@@ -9,8 +9,9 @@ PROTO := $(wildcard proto/coordsvc_proto/*.proto)
 demo: $(VENV)/.has-demo
 	$(VENV)/bin/coordsvc demo
 
+# The tests spend much of their time waiting, so the whole suite runs two at a time.
 test: $(VENV)/.has-examples $(VENV)/.has-test
-	$(VENV)/bin/python -m pytest $(ARGS)
+	$(VENV)/bin/python -m pytest $(or $(ARGS),--numprocesses 2 --dist worksteal)
 
 set-up: $(VENV)/.has-examples $(VENV)/.has-test $(VENV)/.has-lint
 
