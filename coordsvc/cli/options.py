@@ -11,6 +11,7 @@ from coordsvc.core import Timing
 from coordsvc.server import Server
 from coordsvc.server.access import Access
 from coordsvc.server.server import DEFAULT_HEARTBEAT_TIMEOUT
+from coordsvc.server.xla import JaxSettings
 from coordsvc.store import Store
 from coordsvc.text import flag
 from coordsvc_client._address import DEFAULT_ADDRESS, parse_address, parse_addresses
@@ -95,6 +96,7 @@ def make_server(
     allowed: Access,
     store: Store | None = None,
     recovery_grace: float = _TIMING.recovery_grace,
+    jax: JaxSettings | None = None,
 ) -> Server:
     values = {
         name: default if (given := getattr(arguments, name)) is None else given
@@ -111,4 +113,4 @@ def make_server(
     if http is not None:
         http = parse_address(http, "--http-listen", any_port=True, default_port=_HTTP_PORT)
     timing = Timing(recovery_grace=recovery_grace, **values)
-    return Server(address, timing, heartbeat_timeout, store, http, allowed)
+    return Server(address, timing, heartbeat_timeout, store, http, allowed, jax)

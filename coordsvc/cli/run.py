@@ -5,7 +5,7 @@ import logging
 import shlex
 from dataclasses import replace
 
-from coordsvc.cli import access, options
+from coordsvc.cli import access, jax_flags, options
 from coordsvc.cli.terminal import log_to_stderr
 from coordsvc.launch import Launcher, Plan, fresh_job_name
 from coordsvc.server import Server, run_event_loop
@@ -45,16 +45,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--first-task", type=natural, default=0, metavar="ID", help="the first task id here")
     add("--num-tasks", type=positive, metavar="N", help="the size of the whole job (default: -n)")
     options.add_server_flags(parser.add_argument_group("without --address"), _ANY_PORT)
+    jax_flags.add_to_run(parser)
     access.add_flags(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
 def main(arguments: argparse.Namespace) -> int:
     plan = _plan(arguments)
+    jax = jax_flags.of_run(arguments, plan)
     log_to_stderr(beside_workers=True)
     if arguments.address is None:
         with access.with_a_token(plan.credentials) as (credentials, token_flags):
-            server = options.make_server(arguments, _ANY_PORT, access.of_embedded(credentials))
+            allowed = access.of_embedded(credentials)
+            server = options.make_server(arguments, _ANY_PORT, allowed, jax=jax)
             plan = replace(plan, credentials=credentials)
             flags = token_flags or access.given_flags(arguments, "token")
             flags += access.given_flags(arguments, "tls")
@@ -68,6 +71,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 async def _run_embedded(server: Server, plan: Plan, access_flags: list[str]) -> int:
     async with server:
+        plan = replace(plan, jax_address=server.local_jax_address)
         _announce(plan, str(server.local_address), access_flags)
         return await server.run_until(Launcher(plan, [server.local_address]).run())
 

@@ -7,7 +7,7 @@ import resource
 import signal
 from contextlib import suppress
 
-from coordsvc.cli import access, options
+from coordsvc.cli import access, jax_flags, options
 from coordsvc.cli.json_log import log_json_to_stderr
 from coordsvc.cli.terminal import log_to_stderr
 from coordsvc.core import Timing
@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="text",
         help="json gives one object a line (default: text)",
     )
+    jax_flags.add_to_serve(parser)
     access.add_flags(parser, serving=True)
     add = parser.add_argument_group("TLS to etcd").add_argument
     add("--etcd-ca", metavar="FILE", help="the authority that signed its members' certificates")
@@ -50,9 +51,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     allowed = access.of_server(arguments)
+    jax = jax_flags.of_serve(arguments)
     store = parse_store(arguments.store, _etcd_certificates(arguments))
     server = options.make_server(
-        arguments, DEFAULT_ADDRESS, allowed, store, arguments.recovery_grace
+        arguments, DEFAULT_ADDRESS, allowed, store, arguments.recovery_grace, jax
     )
     if arguments.log_format == "json":
         log_json_to_stderr()

@@ -7,8 +7,10 @@ from coordsvc.core.client import Client, OpenCall
 from coordsvc.core.gathering import Context, Gathering, describe_groups
 from coordsvc.core.in_round import InRoundBarriers
 from coordsvc.core.ledger import Ledger
+from coordsvc.core.local import RollCall, ThreadedBarrier
 from coordsvc.core.quorum import QuorumGathering
 from coordsvc.core.records import Presence
+from coordsvc.core.roll_calls import RollCalls
 from coordsvc.core.roster import Roster
 from coordsvc.core.setup import SetupBarriers
 from coordsvc.core.side import SideBarriers
@@ -35,6 +37,7 @@ class Barriers:
         self.in_round = InRoundBarriers(self._context)
         self.side = SideBarriers(self._context)
         self.setup = SetupBarriers(self._context)
+        self.roll_calls = RollCalls(self._context)
         self._departures = DepartureWatches(self._context)
         self.begin_loop = BeginLoopBarrier(self._context)
 
@@ -46,6 +49,8 @@ class Barriers:
             self.side.arrive(call, request)
         elif isinstance(request, WaitDeparture):
             self._departures.arrive(call, request)
+        elif isinstance(request, ThreadedBarrier | RollCall):
+            self._arrive_threaded(call, request)
         elif client.wait is not None:
             raise Invalid(
                 f"{client} already waits at a barrier; await that call first, "
@@ -71,6 +76,7 @@ class Barriers:
         self.in_round.on_drop(client)
         self.begin_loop.on_drop(client)
         self.side.on_drop(client, synced_since)
+        self.roll_calls.recount()
         self._departures.on_drop(synced_since)
 
     def on_grace_end(self, client: Client) -> None:
@@ -87,7 +93,8 @@ class Barriers:
             number = roster.round.number
             gathering.settle()
             if roster.round.number != number:
-                self.in_round.missed.clear()
+                self.in_round.on_round_start()
+                self.roll_calls.recount()
                 self.setup.on_round_start()
         self._departures.settle()
         if self._deadlocked():
@@ -97,8 +104,20 @@ class Barriers:
     def gatherings(self) -> Iterator[Gathering]:
         """Those that somebody waits at."""
         uses = (self.setup.open.values(), self.in_round.open.values(), self.side.open.values())
-        for group in ([self.begin_loop], *uses):
+        for group in ([self.begin_loop], *uses, self.roll_calls.open.values()):
             yield from (gathering for gathering in group if gathering.waits)
+
+    def _arrive_threaded(self, call: OpenCall, request: ThreadedBarrier | RollCall) -> None:
+        self._context.ledger.check_room_to_wait(call.client)
+        call.threaded = True
+        if isinstance(request, RollCall):
+            self.roll_calls.arrive(call, request)
+        elif call.client.admitting_call:
+            number = self._context.roster.round.number
+            in_round = Barrier(number, request.name, request.tasks, timeout=request.timeout)
+            self.in_round.arrive(call, in_round)
+        else:
+            self.setup.arrive(call, request)
 
     def _deadlocked(self) -> bool:
         # Losing a task that is in its grace period might yet release the others.

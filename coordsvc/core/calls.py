@@ -2,6 +2,7 @@
 
 from coordsvc.core.client import Client, OpenCall, Refusal
 from coordsvc.core.job import CANCELLED_ITS_WAIT, Job
+from coordsvc.core.local import SignOff, StandingGetKey
 from coordsvc.core.reports import Reports
 from coordsvc.core.status import job_status
 from coordsvc_proto import checks, limits
@@ -47,6 +48,10 @@ def _dispatch(job: Job, call: OpenCall, request: m.Request) -> None:
             _report(job, call, request)
         case m.GetStatus():
             job.ledger.reply([call], job_status(job))
+        case SignOff():
+            call.client.signed_off = True
+            job.barriers.roll_calls.recount()
+            _drop_out(job, call, "it is about to exit")
         case m.DropOut():
             _drop_out(job, call, "it withdrew from the round")
         case m.Cancel():
@@ -73,6 +78,7 @@ def _use_keys(
         case m.GetKey():
             if job.over and request.wait and request.key not in job.keys:
                 raise Refusal(job.end_error())
+            call.standing = isinstance(request, StandingGetKey)
             job.keys.get(call, request)
         case m.ListKeys():
             job.keys.list(call, request)

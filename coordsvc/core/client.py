@@ -38,6 +38,9 @@ class OpenCall:
     """Before it arrived here."""
     place: Place | None = None
     timer: Timer | None = None
+    threaded: bool = False
+    """At a barrier, and not as the client's one `wait`."""
+    standing: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -61,6 +64,7 @@ class Client(ClientRecord):
     lateness: float | None = None
     reports: Reports | None = None
     last_report_call: int = 0
+    signed_off: bool = False
 
     @staticmethod
     def restored(record: ClientRecord) -> "Client":
@@ -76,6 +80,11 @@ class Client(ClientRecord):
     @property
     def synced(self) -> bool:
         return self.synced_since is not None
+
+    def barrier_waits(self) -> list[OpenCall]:
+        """Side barriers aside."""
+        threaded = [call for call in self.calls.values() if call.threaded]
+        return threaded if self.wait is None else [self.wait, *threaded]
 
     def synced_ever_since(self, round_number: int) -> bool:
         return self.synced_since is not None and self.synced_since <= round_number

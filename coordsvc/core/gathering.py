@@ -54,6 +54,10 @@ class Gathering(ABC):
         self._last_timeout = None
         self.context.unsettled[self] = None
 
+    def check_is_new(self, client: Client) -> None:
+        if client.id in self.waits:
+            raise checks.Invalid(f"{client} already waits at {self.name!r}; let that call end")
+
     def add(self, call: OpenCall) -> None:
         self.context.ledger.park(call, self)
         if not self.waits:

@@ -29,13 +29,20 @@ class InRoundBarriers:
             self.context.ledger.answer([call], error, void_if_lost=True)
             return
         use = self.open.get(key) or _Use(self, key, request)
+        use.check_is_new(client)
         use.ballot.cast(client.id, request)
         use.add(call)
-        client.wait = call
+        if not call.threaded:
+            client.wait = call
+
+    def on_round_start(self) -> None:
+        self.missed.clear()
+        for use in self.open.values():  # Only threaded calls outlast a round.
+            use.count_awaited()
 
     def on_drop(self, client: Client) -> None:
-        if client.wait is not None and isinstance(client.wait.place, _Use):
-            self.context.ledger.answer([client.wait], client.unsynced_error(), void_if_lost=True)
+        if calls := [call for call in client.barrier_waits() if isinstance(call.place, _Use)]:
+            self.context.ledger.answer(calls, client.unsynced_error(), void_if_lost=True)
         for use in self.open.values():
             use.on_drop(client.id)
 
@@ -59,22 +66,25 @@ class _Use(Gathering):
         self._barriers = barriers
         self._key = key
         self._tasks = key[1]
-        self._awaited = len(self.context.roster.synced)
-        if self._tasks is not None:
-            self._awaited = len(self.context.roster.synced_among(self._tasks))
+        self.count_awaited()
         self._policy = first.on_timeout
         self._expired = False
         timeout = float("inf") if first.timeout is None else first.timeout
         self._timer = self.context.scope.after(timeout, self._expire)
         barriers.open[key] = self
 
+    def count_awaited(self) -> None:
+        self._awaited = len(self.context.roster.synced)
+        if self._tasks is not None:
+            self._awaited = len(self.context.roster.synced_among(self._tasks))
+
     def add(self, call: OpenCall) -> None:
         super().add(call)
-        self._barriers.waiting += 1
+        self._barriers.waiting += not call.threaded
 
     def remove(self, call: OpenCall) -> None:
         super().remove(call)
-        self._barriers.waiting -= 1
+        self._barriers.waiting -= not call.threaded
         self.ballot.withdraw(call.client.id)
         if not self.waits:
             self._timer.cancel()

@@ -95,8 +95,8 @@ class Job:
         self.scope.log("lost", f"{client} lost: {cause}", client.id, warning=True)
         client.last_error = f"lost: {cause}"
         self._end_grace(client)
-        if client.wait is not None:
-            self.ledger.withdraw(client.wait)
+        for call in client.barrier_waits():
+            self.ledger.withdraw(call)
         self.keys.withdraw_waits(client)
         self.ledger.void_answers(client)
         self._set_presence(client, Presence.LOST)
@@ -277,6 +277,7 @@ class Job:
         self.roster.save(client)
 
     def _count(self, client: Client, sign: int) -> None:
+        self.barriers.roll_calls.recount()
         self._tally["metadata"] += sign * len(client.metadata)
         if client.presence is Presence.PRESENT:
             self._tally["present"] += sign

@@ -29,9 +29,11 @@ class SetupBarriers:
         if key not in self.open and self._answer_from_record(key, [call]):
             return
         use = self.open.get(key) or _Use(self, key)
+        use.check_is_new(call.client)
         use.ballot.cast(call.client.id, request)
         use.add(call)
-        call.client.wait = call
+        if not call.threaded:
+            call.client.wait = call
         use.limit(call, request.timeout)
 
     def on_round_start(self) -> None:

@@ -64,7 +64,8 @@ def take_census(jobs: Iterable[Job]) -> Census:
 
 def _held_up(job: Job) -> dict[int, str]:
     """For each task that waits at no barrier, the one that has waited longest for it."""
-    idle = TaskSet.of(id_ for id_, each in job.roster.clients.items() if id_ >= 0 and not each.wait)
+    clients = job.roster.clients.items()
+    idle = TaskSet.of(id_ for id_, each in clients if id_ >= 0 and not each.barrier_waits())
     names: dict[int, str] = {}
     for gathering in sorted(job.barriers.gatherings(), key=lambda each: -each.longest_wait):
         if blamed := gathering.missing() & idle:
@@ -75,7 +76,8 @@ def _held_up(job: Job) -> dict[int, str]:
 
 
 def _client_status(job: Job, client: Client, holding_up: str | None) -> TaskStatus:
-    call = client.wait or next((c for c in client.calls.values() if _place_name(job, c)), None)
+    calls = (*client.barrier_waits(), *client.calls.values())
+    call = next((each for each in calls if not each.standing and _place_name(job, each)), None)
     reports = client.reports or _NO_REPORTS
     return TaskStatus(
         state=client.state,
@@ -96,6 +98,6 @@ def _client_status(job: Job, client: Client, holding_up: str | None) -> TaskStat
 def _place_name(job: Job, call: OpenCall) -> str | None:
     if isinstance(call.place, Gathering):
         name = call.place.name
-        return name if call is call.client.wait else f"side barrier {name}"
+        return name if call is call.client.wait or call.threaded else f"side barrier {name}"
     key = job.keys.awaited_by(call)
     return None if key is None else f"key {key}"

@@ -6,6 +6,8 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from coordsvc.launch.jax_environment import jax_environment
+from coordsvc_client._address import Address
 from coordsvc_client._credentials import NO_CREDENTIALS, Credentials
 
 
@@ -25,6 +27,7 @@ class Plan:
     stop_timeout: float = 30.0
     environment: Mapping[str, str] = field(default_factory=dict)
     credentials: Credentials = NO_CREDENTIALS
+    jax_address: Address | None = None
 
     def worker_environment(self, address: str, task_id: int, launch_id: str) -> dict[str, str]:
         ours = {
@@ -40,6 +43,7 @@ class Plan:
             "PYTHONUNBUFFERED": "1",  # Or a killed worker's last lines would die in its buffer.
             **os.environ,
             **self.credentials.environment,
+            **jax_environment(self.jax_address, task_id, self.num_tasks, self.credentials),
             **self.environment,
             **{name: str(value) for name, value in ours.items() if value is not None},
         }

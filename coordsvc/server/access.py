@@ -24,7 +24,11 @@ class Access:
 
     @property
     def is_guarded(self) -> bool:
-        return bool(self.token or (self.tls and self.tls.ca))
+        return bool(self.token) or self.is_mutual
+
+    @property
+    def is_mutual(self) -> bool:
+        return bool(self.tls and self.tls.ca)
 
     def admits(self, authorization: str | bytes) -> bool:
         """Takes the header's value. A browser can send the token only as a password."""

@@ -21,6 +21,7 @@ from coordsvc.server.office import Office
 from coordsvc.server.routes import respond
 from coordsvc.server.strangers import Strangers
 from coordsvc.server.streams import Context
+from coordsvc.server.xla import JaxService, JaxSettings
 from coordsvc.store import MemoryStore, Store
 from coordsvc_client._address import Address
 from coordsvc_client._channel import HEALTH, resolve
@@ -58,9 +59,12 @@ class Server:
         store: Store | None = None,
         http_listen: Address | None = None,
         access: Access = OPEN,
+        jax: JaxSettings | None = None,
     ) -> None:
         self.address = listen
         """Once serving, its port is never 0."""
+        self.jax_address = jax.listen if jax else None
+        """The same holds."""
         self._http_listen = http_listen
         self._access = access
         self._strangers = Strangers()
@@ -70,17 +74,20 @@ class Server:
         self._store = store or MemoryStore()
         self._names_its_store = store is not None
         self._office = Office(timing, self._store)
+        self._jax = JaxService(jax, self._office, heartbeat_timeout) if jax else None
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._store.close)
             # The addresses come first, so that a server that cannot start creates no store.
             numeric = self._permitted(self.address, "--listen")
+            jax_numeric = self._permitted_for_jax()
             if self._http_listen is not None:
                 await self._serve_http(self._http_listen, stack)
             if not self._store.elects:
                 await self._office.take()
             await self._serve_grpc(numeric, stack)
+            await self._serve_jax(jax_numeric, stack)
             if self._access.is_guarded:
                 self._strangers.ports = self._ports
                 stack.callback(asyncio.create_task(self._strangers.keep_out()).cancel)
@@ -102,6 +109,20 @@ class Server:
             )
         return _bindable(address, numeric)
 
+    def _permitted_for_jax(self) -> list[Address]:
+        if (address := self.jax_address) is None:
+            return []
+        numeric = _resolved(address, "--jax-listen")
+        if _is_exposed(numeric) and not (self._access.is_mutual or self._access.insecure):
+            raise Invalid(
+                f"--jax-listen {address} would be open to anyone who can reach it, since JAX sends "
+                "no token; give --tls-ca for mutual TLS, or accept that with serve's --insecure"
+            )
+        others = (self.address, self._http_listen)
+        if address.port and any(each and each.port == address.port for each in others):
+            raise ListenError("--jax-listen has the port of another flag; give each its own")
+        return _bindable(address, numeric)
+
     def _warn_if_exposed(self, address: Address, numeric: list[Address], what: str) -> None:
         if _is_exposed(numeric) and not self._access.is_guarded:
             _log.warning("anyone who can reach %s can %s", address, what)
@@ -110,20 +131,33 @@ class Server:
 
     async def _serve_grpc(self, numeric: list[Address], stack: AsyncExitStack) -> None:
         checks = [TokenCheck(self._access, self._office.health.open_methods)]
+        options = self._options()
+        options += [("grpc.max_concurrent_streams", limits.MAX_STREAMS)] * self._access.is_guarded
         self._grpc = grpc.aio.server(
-            interceptors=checks if self._access.token else None, options=self._options()
+            interceptors=checks if self._access.token else None, options=options
         )
         self._add_services()
-        port = self.address.port
-        try:
-            for each in numeric:
-                port = self._access.add_port(self._grpc, str(each._replace(port=port)))
-        except RuntimeError:
-            raise ListenError(f"cannot listen on {self.address}; choose another address") from None
-        self.address = self.address._replace(port=port)
-        self._ports.add(port)
+        self.address = _bind(self._grpc, self._access, self.address, numeric)
+        self._ports.add(self.address.port)
         await self._grpc.start()
         stack.push_async_callback(self._grpc.stop, None)
+
+    async def _serve_jax(self, numeric: list[Address], stack: AsyncExitStack) -> None:
+        if self._jax is None or self.jax_address is None:
+            return
+        # JAX's client has either mutual TLS or none, and a stream open for each key it awaits.
+        mutual = self._access.is_mutual
+        server = grpc.aio.server(options=self._options())
+        self._jax.add_to(server, self._strangers.vouch_for)
+        address = _bind(server, self._access if mutual else OPEN, self.jax_address, numeric)
+        self.jax_address = address
+        if mutual:
+            self._ports.add(address.port)
+        await server.start()
+        stack.push_async_callback(server.stop, None)
+        _log.info("JAX's protocol is at %s, for job %r", address, self._jax.settings.job)
+        if _is_exposed(numeric) and not mutual:
+            _log.warning("anyone who can reach %s can join, read and end that job", address)
 
     async def _serve_http(self, address: Address, stack: AsyncExitStack) -> None:
         numeric = self._permitted(address, "--http-listen")
@@ -143,8 +177,11 @@ class Server:
     @property
     def local_address(self) -> Address:
         """Where a client on this machine reaches it."""
-        loopback = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-        return self.address._replace(host=loopback.get(self.address.host, self.address.host))
+        return _from_here(self.address)
+
+    @property
+    def local_jax_address(self) -> Address | None:
+        return self.jax_address and _from_here(self.jax_address)
 
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
@@ -183,7 +220,6 @@ class Server:
             # By default gRPC drops streams when a few thousand workers start at once.
             ("grpc.server.max_pending_requests", _PENDING_STREAMS),
             ("grpc.server.max_pending_requests_hard_limit", _PENDING_STREAMS),
-            *[("grpc.max_concurrent_streams", limits.MAX_STREAMS)] * self._access.is_guarded,
         ]
 
     def _add_services(self) -> None:
@@ -206,7 +242,10 @@ class Server:
     async def _command(self, kind: type[admin.Command], request: bytes, context: Context) -> bytes:
         self._strangers.vouch_for(context.peer())
         try:
-            reply = await self._office.engine.ask(wire.parse(kind, request))
+            command = wire.parse(kind, request)
+            if self._jax is not None and isinstance(command, admin.ReportExitRequest):
+                command = self._jax.on_exit(command)
+            reply = await self._office.engine.ask(command)
         except Invalid as invalid:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(invalid))
         except NotLeading as state:
@@ -217,6 +256,23 @@ class Server:
             details = reply.message[:600]
             await context.abort(grpc.StatusCode.NOT_FOUND if reply.unknown_job else code, details)
         return wire.serialize(reply)
+
+
+def _bind(
+    server: grpc.aio.Server, access: Access, address: Address, numeric: list[Address]
+) -> Address:
+    port = address.port
+    try:
+        for each in numeric:
+            port = access.add_port(server, str(each._replace(port=port)))
+    except RuntimeError:
+        raise ListenError(f"cannot listen on {address}; choose another address") from None
+    return address._replace(port=port)
+
+
+def _from_here(address: Address) -> Address:
+    loopback = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+    return address._replace(host=loopback.get(address.host, address.host))
 
 
 def _milliseconds(seconds: float) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
 
@@ -13,7 +13,7 @@ from coordsvc.server.engine import Engine, NotLeading
 from coordsvc.server.outbox import Body, Outbox
 from coordsvc_proto import coordinator_pb2, limits, wire
 from coordsvc_proto.checks import Invalid
-from coordsvc_proto.messages import ClientFrame, Detach
+from coordsvc_proto.messages import ClientFrame, Detach, ServerBody
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -23,18 +23,38 @@ _TURN_SECONDS = 0.005
 _READS = frozenset({"get_key", "list_keys", "get_status"})
 
 
+class LocalStream(Protocol):
+    """Clients that live in this process, and need no frames."""
+
+    def receive(self, slot: int, call_id: int, body: ServerBody) -> None: ...
+
+    def end(self) -> None: ...
+
+
 class Streams:
     def __init__(self) -> None:
         self._open: dict[int, _Stream] = {}
+        self._local: dict[int, LocalStream] = {}
         self._opened = 0
         self._budget = Budget(limits.MAX_WRITING_BYTES, _WRITE_PATIENCE)
+
+    def attach(self, stream: LocalStream) -> int:
+        """Returns its id. It lasts until the engine's term ends."""
+        self._opened += 1
+        self._local[self._opened] = stream
+        return self._opened
 
     def deliver(self, send: Send) -> None:
         recipients: dict[int, tuple[list[int], list[int]]] = {}
         for (stream_id, slot), call_id in send.to:
+            if (local := self._local.get(stream_id)) is not None:
+                local.receive(slot, call_id, send.body)
+                continue
             slots, call_ids = recipients.setdefault(stream_id, ([], []))
             slots.append(slot)
             call_ids.append(call_id)
+        if not recipients:
+            return
         body = Body(send.body)
         for stream_id, (slots, call_ids) in recipients.items():
             if (stream := self._open.get(stream_id)) is not None:
@@ -60,6 +80,8 @@ class Streams:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(invalid))
 
     def end_all(self) -> None:
+        while self._local:
+            self._local.popitem()[1].end()
         while self._open:
             self._open.popitem()[1].deadline.reschedule(0)
 
