@@ -80,7 +80,7 @@ class JaxService:
 
 
 async def _outcome(roster: Roster, method: str, raw: bytes, left: float | None) -> bytes | Fault:
-    timeout = None if left is None else max(left - _MARGIN, left / 10, 0)
+    timeout = None if left is None else max(left - _MARGIN, 0)
     response: Any
     try:
         request = getattr(xla_pb2, f"{method}Request").FromString(raw)
