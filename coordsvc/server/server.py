@@ -148,7 +148,7 @@ class Server:
         # JAX's client has either mutual TLS or none, and a stream open for each key it awaits.
         mutual = self._access.is_mutual
         server = grpc.aio.server(options=self._options())
-        self._jax.add_to(server, self._strangers.vouch_for)
+        self._jax.add_to(server, self._strangers.vouch_for if mutual else lambda _: None)
         address = _bind(server, self._access if mutual else OPEN, self.jax_address, numeric)
         self.jax_address = address
         if mutual:
