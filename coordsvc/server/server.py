@@ -172,6 +172,8 @@ class Server:
         self._ports.add(address.port)
         scheme = "https" if self._access.tls else "http"
         _log.info("the status page is at %s://%s/, and metrics at /metrics", scheme, address)
+        if self._access.token:
+            _log.info("a browser will ask for a password, which is the token")
         self._warn_if_exposed(address, numeric, "read its jobs' status")
 
     @property
