@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from coordsvc.core import Write
 from coordsvc.core.records import Record
+from coordsvc.store import wal
 from coordsvc.store.base import Store, StoreError
 from coordsvc.store.codec import FORMAT
 from coordsvc.store.rows import job_prefix, net_changes, records_by_job
@@ -67,6 +68,7 @@ class SqliteStore(Store):
         self._thread.shutdown()
 
     def _load(self) -> dict[str, list[Record]]:
+        self._check_log()
         self._create_file()
         try:
             database = sqlite3.connect(self._path, _LOCK_PATIENCE, isolation_level=None)
@@ -79,6 +81,8 @@ class SqliteStore(Store):
             self._check_format(database)
             jobs = records_by_job(_checked_rows(database))
             database.execute("COMMIT")
+            # What is left of a torn transaction would later look like damage to the log.
+            database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
             database.execute("PRAGMA journal_mode = WAL")
             database.execute(f"PRAGMA wal_autocheckpoint = {_WAL_PAGES}")
             database.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES}")
@@ -87,6 +91,17 @@ class SqliteStore(Store):
         except ValueError as error:
             raise self._damaged(error) from None
         return jobs
+
+    def _check_log(self) -> None:
+        """The latest writes are only there, and SQLite discards a log that it cannot use."""
+        log = Path(f"{os.path.realpath(self._path)}-wal")
+        if _size(log) and not _size(self._path):
+            raise StoreError(
+                f"{self._path} is missing or empty, but {log} is left of it; put the file back, "
+                "or delete that too to start with no jobs"
+            )
+        if wal.is_damaged(log):
+            raise self._damaged("its log does not match its checksums")
 
     def _create_file(self) -> None:
         """For its owner alone, as it holds the jobs' keys. SQLite would not say why it cannot."""
@@ -178,11 +193,18 @@ class SqliteStore(Store):
     def _foreign(self) -> StoreError:
         return StoreError(f"{self._path} is not a coordsvc store; give --store another path")
 
-    def _damaged(self, cause: Exception) -> StoreError:
+    def _damaged(self, cause: Exception | str) -> StoreError:
         return StoreError(
             f"{self._path} is damaged ({cause}); move it and any {self._path.name}-wal away to "
             "start with no jobs, and restart their workers from their checkpoints"
         )
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
 
 
 def _checked_rows(database: sqlite3.Connection) -> Iterator[tuple[str, bytes]]:

@@ -92,6 +92,53 @@ async def test_a_flipped_bit_is_refused_or_changes_nothing(path):
     assert refused > 100
 
 
+@pytest.fixture
+async def killed(path):
+    """The file and the log of a coordinator that was killed after these writes."""
+    store, writes = parse_store(f"sqlite:{path}"), [put("job", key) for key in "abc"]
+    await store.load()
+    for each in writes:
+        await store.write([each])
+    log = path.with_name(f"{path.name}-wal")
+    saved = path.read_bytes(), log.read_bytes()
+    await store.close()
+    path.write_bytes(saved[0])
+    log.write_bytes(saved[1])
+    return log, writes
+
+
+def flip(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 1
+    path.write_bytes(data)
+
+
+SPOILED_LOGS = {
+    "no file": (lambda path, log: path.unlink(), "is missing or empty"),
+    "an empty file": (lambda path, log: path.write_bytes(b""), "is missing or empty"),
+    "the magic": (lambda path, log: flip(log, 0), "is damaged .its log"),
+    "the header": (lambda path, log: flip(log, 17), "is damaged .its log"),
+    "a frame's salt": (lambda path, log: flip(log, 41), "is damaged .its log"),
+    "a page": (lambda path, log: flip(log, log.stat().st_size // 2), "is damaged .its log"),
+}
+
+
+@pytest.mark.parametrize("kind", SPOILED_LOGS)
+async def test_a_log_that_sqlite_would_discard_is_refused_and_left_as_it_is(path, killed, kind):
+    spoil, complaint = SPOILED_LOGS[kind]
+    spoil(path, killed[0])
+    before = {each: each.read_bytes() for each in path.parent.iterdir()}
+    with pytest.raises(StoreError, match=complaint):
+        await load(path)
+    assert {each: each.read_bytes() for each in path.parent.iterdir()} == before
+
+
+async def test_a_torn_last_write_is_no_damage(path, killed):
+    log, writes = killed
+    flip(log, -5000)
+    assert await load(path) == contents_after(writes[:-1])
+
+
 @pytest.mark.parametrize(
     ("name", "complaint"), [("absent/jobs.db", "No such file or directory"), ("", "is a directory")]
 )
