@@ -117,6 +117,12 @@ class SqliteStore(Store):
             raise StoreError(
                 f"{self._path} is a directory; name a file, as in --store {self}/coordsvc.db"
             )
+        size = _size(self._path)
+        if size == 1:  # SQLite would take it for an empty one, and overwrite it.
+            raise self._foreign()
+        if size == 0 and self._path.is_file():  # Such as one made by touch.
+            with suppress(OSError):
+                self._path.chmod(0o600)
 
     def _check_format(self, database: sqlite3.Connection) -> None:
         application, version, tables = (

@@ -56,6 +56,7 @@ def of_another_program(path):
 SPOILED = {
     "newer": (lambda path: execute(path, "PRAGMA user_version = 2"), "format 2.*upgrade coordsvc"),
     "text": (lambda path: path.write_text("step,loss\n1,0.5\n"), "is not a coordsvc store"),
+    "one byte": (lambda path: path.write_text("1"), "is not a coordsvc store"),
     "another program's": (of_another_program, "is not a coordsvc store"),
     "cut short": (lambda path: path.write_bytes(path.read_bytes()[:9000]), "is damaged"),
     "a changed value": (lambda path: replace_bytes(path, b"0.001", b"0.002"), "its checksum"),
@@ -155,6 +156,13 @@ async def test_a_path_is_taken_as_typed_and_the_file_is_private(tmp_path, monkey
     modes = {each.name: each.stat().st_mode & 0o777 for each in tmp_path.iterdir()}
     await store.close()
     assert modes == {"my jobs?é.db": 0o600, "my jobs?é.db-wal": 0o600}
+
+
+async def test_an_empty_file_is_made_private_too(path):
+    path.touch()
+    path.chmod(0o644)
+    assert await load(path) == {}
+    assert path.stat().st_mode & 0o777 == 0o600
 
 
 async def test_a_release_is_one_small_write_and_the_size_does_not_grow_with_rounds(path):
