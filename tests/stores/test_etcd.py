@@ -184,3 +184,28 @@ async def test_a_full_etcd_says_so_and_loses_nothing(new_store, tmp_path, reques
         "maintenance/alarm", action="DEACTIVATE", **small.call("maintenance/alarm")["alarms"][0]
     )
     assert contents(await store.load()) == contents_after([put("job", "small")])
+
+
+async def test_an_etcd_that_takes_only_small_requests_says_so(new_store, tmp_path, request):
+    strict = Etcd(tmp_path, size=1, flags=["--max-request-bytes=100000"])
+    request.addfinalizer(strict.close)
+    strict.prepare()
+    store = new_store(strict.spec)
+    for size in (200_000, 900_000):
+        assert await store.load() == {}
+        with pytest.raises(StoreError, match="requests of the default size"):
+            await store.write([put("job", "large", bytes(size))])
+
+
+async def test_a_write_that_keeps_failing_is_logged_once(new_store, around_writes, caplog):
+    store, failures = new_store(), [Failed("corrupt cluster") for _ in range(8)]
+    await store.load()
+
+    def fail_at_first(send, transaction):
+        if failures:
+            raise failures.pop()
+        return send(transaction)
+
+    around_writes(fail_at_first)
+    await store.write([put("job", "key")])
+    assert caplog.text.count("etcd fails a request (corrupt cluster)") == 1

@@ -120,7 +120,8 @@ def _explain(member: Address, code: grpc.StatusCode, details: str) -> Exception:
             "it, then run etcdctl alarm disarm and start the coordinators again. It still holds "
             "all that the clients have been told"
         )
-    if code in _REFUSALS:
+    # Far above its --max-request-bytes, it is etcd's gRPC library that refuses, with another code.
+    if code in _REFUSALS or "message larger than max" in details:
         return StoreError(
             f"{member} refused a request ({details}); --store needs the client port of etcd 3.4 "
             "or later, which takes requests of the default size and asks for no password"

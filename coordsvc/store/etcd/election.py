@@ -68,7 +68,7 @@ class Term:
         return outcome
 
     def _insist(self, transaction: pb.Transaction) -> pb.Outcome:
-        timeout = _TIMEOUT
+        timeout, failures = _TIMEOUT, 0
         while True:
             try:
                 return self._cluster.transact(transaction, timeout)
@@ -78,6 +78,8 @@ class Term:
                 if failure.timed_out:
                     _log.warning("etcd took over %.1f s to answer (%s)", timeout, failure)
                     timeout = min(timeout * _GROWTH, _LONGEST_TIMEOUT)
+                elif (failures := failures + 1) == 2 * self._cluster.size:
+                    _log.warning("the workers wait, while etcd fails a request (%s)", failure)
 
 
 class Election:
