@@ -2,7 +2,7 @@
 
 import re
 import socket
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import grpc
 
@@ -22,8 +22,8 @@ _SIGNS = {
 }
 _WANTS_TLS = "speaks TLS; give its authority as TLS(ca), --tls-ca or COORDSVC_TLS_CA"
 _WANTS_A_CERTIFICATE = (
-    "refused this client's TLS certificate, or its lack of one; give one that is in date, and "
-    "signed by the authority that it trusts"
+    "refused this client's TLS certificate, or its lack of one; give one that is in date, signed "
+    "by the authority that it trusts, allowed for clients, and with an RSA, P-256 or P-384 key"
 )
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 
@@ -48,22 +48,32 @@ def why_denied(
     # that has been running, and a new client looks for itself.
     if reached_before:
         return None
+    first = _handshake(address, tls)
     if tls is None:
-        return None if _handshake(address, None) == "failed" else _WANTS_TLS
-    if all(_handshake(address, tls) == "turned away" for _ in range(2)):
-        return _WANTS_A_CERTIFICATE
-    return None
+        return None if first.outcome == "failed" else _WANTS_TLS
+    if first.outcome != "turned away":
+        return None
+    # A proxy that ends TLS hangs up too, while what is behind it is down. But in TLS 1.2, a
+    # handshake succeeds only if the certificate is accepted.
+    if _handshake(address, tls, version_1_2=True).shaken:
+        return None
+    return _WANTS_A_CERTIFICATE if _handshake(address, tls).outcome == "turned away" else None
 
 
-def _handshake(
-    address: Address, tls: Certificates | None
-) -> Literal["served", "turned away", "failed"]:
+class _Probe(NamedTuple):
+    outcome: Literal["served", "turned away", "failed"]
+    shaken: bool
+
+
+def _handshake(address: Address, tls: Certificates | None, *, version_1_2: bool = False) -> _Probe:
     """It sends no secret, so it need not verify the server."""
     import ssl
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     context.set_alpn_protocols(["h2"])
+    if version_1_2:
+        context.maximum_version = ssl.TLSVersion.TLSv1_2
     shaken = False
     try:
         if tls and tls.cert and tls.key:
@@ -75,8 +85,8 @@ def _handshake(
             # In TLS 1.3 the server's answer to a certificate comes after the handshake.
             shaken = True
             secure.sendall(_HTTP2_PREFACE)
-            return "served" if secure.recv(1) else "turned away"
+            return _Probe("served" if secure.recv(1) else "turned away", shaken)
     except TimeoutError:
-        return "served" if shaken else "failed"
+        return _Probe("served" if shaken else "failed", shaken)
     except OSError as error:
-        return "turned away" if shaken or "ALERT" in str(error) else "failed"
+        return _Probe("turned away" if shaken or "ALERT" in str(error) else "failed", shaken)

@@ -1,6 +1,8 @@
+import socketserver
 import ssl
 import sys
-from contextlib import closing
+import threading
+from contextlib import closing, suppress
 from dataclasses import replace
 from http.client import HTTPSConnection
 
@@ -86,6 +88,25 @@ def test_an_outage_is_not_taken_for_a_refusal(cli, pki, tmp_path):
         client.begin_loop()
         service.restart()
         assert client.barrier("after the restart").members == (0,)
+
+
+def test_nor_is_one_behind_a_proxy_that_ends_tls(pki):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(pki.good.cert, pki.good.key)
+    context.set_alpn_protocols(["h2"])
+
+    def hang_up(caller, *_):
+        with suppress(OSError):
+            context.wrap_socket(caller, server_side=True).close()
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), hang_up) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.01,)).start()
+        address = f"127.0.0.1:{proxy.server_address[1]}"
+        try:
+            with pytest.raises(CoordinatorUnavailable):
+                connect_sync(address, **ALONE, tls=pki.ca, connect_timeout=0.2).__enter__()
+        finally:
+            proxy.shutdown()
 
 
 def test_files_that_cannot_work_are_named(pki, tmp_path):
