@@ -137,7 +137,11 @@ def read_certificates(
     if found.cert and found.key:
         try:
             context.load_cert_chain(found.cert.path, found.key.path, _refuse_a_password)
-        except OSError:
+        except OSError as error:
+            if re.search("KEY_TOO_SMALL|MD_TOO_WEAK", str(error)):
+                raise Invalid(
+                    f"{found.cert.path} is too weak; make it with SHA-256, and for RSA 2,048 bits"
+                ) from None
             raise Invalid(
                 f"{found.key.path} is not the private key of {found.cert.path}, in PEM; give that"
             ) from None

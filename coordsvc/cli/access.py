@@ -1,7 +1,9 @@
 """The flags for tokens and certificates. Each stands in for a COORDSVC_ variable."""
 
 import argparse
+import base64
 import os
+import re
 import secrets
 import tempfile
 from collections.abc import Iterator
@@ -14,6 +16,7 @@ from coordsvc.text import flag
 from coordsvc_client._credentials import (
     VARIABLES,
     Credentials,
+    Pem,
     client_credentials,
     find_certificates,
     find_token,
@@ -27,6 +30,12 @@ _HELP = {
     "tls_cert": "the certificate to show",
     "tls_key": "that certificate's private key",
     "tls_server_name": "the name in the coordinator's certificate, if not the address's host",
+}
+# How each starts in DER.
+_UNUSABLE_KEYS = {
+    "Ed25519": "302a300506032b6570",
+    "Ed448": "3043300506032b6571",
+    "P-521": "06052b81040023038186",
 }
 
 
@@ -92,7 +101,21 @@ def _checked(access: Access) -> Access:
             "with TLS the coordinator needs a certificate; give --tls-cert and --tls-key, "
             "or unset the COORDSVC_TLS_ variables"
         )
+    if access.tls is not None and access.tls.cert is not None:
+        _check_key(access.tls.cert)
     return access
+
+
+def _check_key(certificate: Pem) -> None:
+    """gRPC would start with it and fail every handshake, which clients take for an outage."""
+    first = re.search(rb"BEGIN CERTIFICATE-----([^-]*)", certificate.data)
+    der = base64.b64decode(first[1]) if first else b""
+    for kind, start in _UNUSABLE_KEYS.items():
+        if bytes.fromhex(start) in der:
+            raise Invalid(
+                f"{certificate.path} has a key that gRPC cannot use ({kind}); make the "
+                "certificate with an RSA, P-256 or P-384 key"
+            )
 
 
 def _refuse_a_token(_: str) -> NoReturn:

@@ -4,9 +4,13 @@ import sys
 import threading
 from contextlib import closing, suppress
 from dataclasses import replace
+from datetime import UTC, datetime
 from http.client import HTTPSConnection
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from coordsvc_client import (
     TLS,
@@ -107,6 +111,33 @@ def test_nor_is_one_behind_a_proxy_that_ends_tls(pki):
                 connect_sync(address, **ALONE, tls=pki.ca, connect_timeout=0.2).__enter__()
         finally:
             proxy.shutdown()
+
+
+def self_signed(directory, key, digest):
+    name, pem = x509.Name.from_rfc4514_string("CN=head"), serialization.Encoding.PEM
+    dates = datetime(2000, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
+    draft = x509.CertificateBuilder(name, name, key.public_key(), 1, *dates)
+    (both := directory / "head.pem").write_bytes(
+        draft.sign(key, digest).public_bytes(pem)
+        + key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    return TLS(both, both, both, "head")
+
+
+@pytest.mark.parametrize("kind", ["Ed25519", "P-521"])
+def test_a_coordinator_s_key_that_grpc_cannot_use_is_refused(cli, tmp_path, kind):
+    if kind == "Ed25519":
+        tls = self_signed(tmp_path, ed25519.Ed25519PrivateKey.generate(), None)
+    else:
+        tls = self_signed(tmp_path, ec.generate_private_key(ec.SECP521R1()), hashes.SHA256())
+    run = cli("serve", "--listen=127.0.0.1:0", "--store=memory", *flags(tls))
+    assert (run.wait(), f"gRPC cannot use ({kind})" in run.err) == (2, True)
+
+
+def test_a_short_key_is_not_called_the_wrong_one(tmp_path):
+    tls = self_signed(tmp_path, rsa.generate_private_key(65537, 1024), hashes.SHA256())
+    with pytest.raises(InvalidRequest, match=r"head\.pem is too weak"):
+        connect(**ALONE, tls=tls)
 
 
 def test_files_that_cannot_work_are_named(pki, tmp_path):
