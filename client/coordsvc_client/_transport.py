@@ -187,6 +187,9 @@ class GrpcTransport:
             self._last_failure = f"{named} did not answer"
         else:
             self._last_failure = details
+        if others and not stream.welcomed and self._wanted:
+            # It may be standing by, and take over while an attempt waits for a silent one.
+            self._lookout.watch_only(self._addresses)
         return stream.welcomed
 
 
