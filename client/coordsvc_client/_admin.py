@@ -33,7 +33,7 @@ def ask(
 ) -> _R:
     """Tries each address once, and blocks until one answers or `abandoned` is done."""
     method = f"/{wire.SERVICE}/{admin.METHODS[type(command)]}"
-    failure = ""
+    failure, met_a_standby = "", False
     # One of several that is silent, as a leader's dead machine is, goes to the back of the queue.
     queue = deque((named, len(addresses) > 1) for named in addresses)
     while queue:
@@ -56,14 +56,21 @@ def ask(
                 raise CoordinatorUnavailable("the question was abandoned") from None
             except grpc.RpcError as error:
                 failure = str(error.details())
+                met_a_standby |= failure == wire.NOT_LEADING
                 if why := why_denied(numeric, credentials.tls, error.code(), failure):
                     raise AccessDenied(f"{named} {why}") from None
                 if error.code() is grpc.StatusCode.NOT_FOUND:
                     raise UnknownJob(failure) from None
                 if error.code() in _REFUSALS:
                     raise InvalidRequest(failure) from None
+    where = ",".join(map(str, addresses))
+    if met_a_standby:
+        raise CoordinatorUnavailable(
+            f"no coordinator at {where} is leading; give every coordinator's --address, with "
+            "commas, or try again when one has taken over"
+        )
     raise CoordinatorUnavailable(
-        f"no coordinator answered at {','.join(map(str, addresses))} ({failure}); "
+        f"no coordinator answered at {where} ({failure}); "
         "start one with coordsvc serve, or give its --address"
     )
 

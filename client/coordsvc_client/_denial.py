@@ -8,6 +8,7 @@ import grpc
 
 from coordsvc_client._address import Address
 from coordsvc_client._credentials import Certificates
+from coordsvc_proto import wire
 
 _PROBE_TIMEOUT = 2.0
 _SIGNS = {
@@ -19,6 +20,7 @@ _SIGNS = {
         "has a certificate for another name; connect by a name in it, or give the TLS server name"
     ),
     "WRONG_VERSION_NUMBER": "does not speak TLS; give it a certificate, or connect without TLS",
+    "missing selected ALPN": "does not speak gRPC; give the port of --listen",
 }
 _WANTS_TLS = "speaks TLS; give its authority as TLS(ca), --tls-ca or COORDSVC_TLS_CA"
 _WANTS_A_CERTIFICATE = (
@@ -40,6 +42,8 @@ def why_denied(
     if code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
         return f"refused access ({details}); check COORDSVC_TOKEN or the token file"
     if code is not grpc.StatusCode.UNAVAILABLE or "Connection refused" in details:
+        return None
+    if details == wire.NOT_LEADING:
         return None
     for sign, meaning in _SIGNS.items():
         if tls is not None and re.search(sign, details):

@@ -46,9 +46,14 @@ def add_flags(parser: argparse.ArgumentParser, *, serving: bool = False) -> None
             meaning = "mutual TLS: admit only clients whose certificate this authority signed"
         if not (serving and name == "tls_server_name"):
             add(flag(name), metavar="NAME" if name.endswith("name") else "FILE", help=meaning)
-    add("--token", type=_refuse_a_token, help=argparse.SUPPRESS)
+    refuse_token_flag(parser)
     if serving:
         add("--insecure", action="store_true", help="allow any address with no token or mutual TLS")
+
+
+def refuse_token_flag(parser: argparse.ArgumentParser) -> None:
+    """Or argparse would repeat the token, as an argument that it does not know."""
+    parser.add_argument("--token", type=_refuse_a_token, help=argparse.SUPPRESS)
 
 
 def credentials(arguments: argparse.Namespace) -> Credentials:

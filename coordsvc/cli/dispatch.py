@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from coordsvc.cli import abort, chaos, delete, demo, exclude, run, serve, status
+from coordsvc.cli import abort, access, chaos, delete, demo, exclude, run, serve, status
 from coordsvc.launch import StartError
 from coordsvc.server import ListenError
 from coordsvc.store import StoreError
@@ -26,6 +26,7 @@ def dispatch(argv: Sequence[str] | None) -> int:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"coordsvc {version('coordsvc')}")
+    access.refuse_token_flag(parser)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in _COMMANDS:
         name = module.__name__.rpartition(".")[2]

@@ -10,14 +10,14 @@ from coordsvc.core import Census, Coordinator, Effects, Event, Refused, Send, Ti
 from coordsvc.core.records import Record
 from coordsvc.server.metrics import Metrics
 from coordsvc.store import Store
-from coordsvc_proto import admin
+from coordsvc_proto import admin, wire
 
 _log = logging.getLogger("coordsvc.server")
 
 
 class NotLeading(Exception):
     def __str__(self) -> str:
-        return "this coordinator is standing by or stopping"
+        return wire.NOT_LEADING
 
 
 class Engine:

@@ -31,6 +31,8 @@ def parse_store(spec: str, tls: Certificates | None = None) -> Store:
 
 
 def _etcd_store(text: str, tls: Certificates | None) -> EtcdStore:
+    if "@" in text:  # Refused before any message repeats it.
+        raise Invalid("--store etcd: takes no user or password; use --etcd-cert and --etcd-key")
     hosts, _, prefix = text.removeprefix("//").partition("/")
     members = [each for each in hosts.split(",") if each.strip()]
     if not (text.startswith("//") and members and prefix.strip("/")) or "://" in text:

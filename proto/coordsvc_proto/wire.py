@@ -13,6 +13,8 @@ from coordsvc_proto import checks, coordinator_pb2
 from coordsvc_proto.checks import Invalid
 
 SERVICE = coordinator_pb2.DESCRIPTOR.services_by_name["Coordinator"].full_name
+NOT_LEADING = "this coordinator is standing by or stopping"
+"""The details of the status UNAVAILABLE, from a coordinator that is up."""
 
 # Every repeated field that a client can send. Converting an item costs microseconds, and millions
 # fit in a message, so the length is checked first.

@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from http.client import HTTPSConnection
+from types import SimpleNamespace
 
 import pytest
 from cryptography import x509
@@ -71,6 +72,8 @@ def test_mutual_tls_on_both_ports_and_the_command_line(serve, pki, cli):
     assert "speaks TLS" in denial(coordinator, None)
     assert_admitted(coordinator, pki.named)
     assert get_page(pki.good) == 200
+    page = SimpleNamespace(address=coordinator.process.expect(r"https://(\S+)/,")[1])
+    assert "does not speak gRPC" in denial(page, pki.good)
     where = ("--address", coordinator.address)
     assert "job 'job'" in cli("status", *where, *flags(pki.good)).succeeds()
     refused = cli("status", *where, *flags(pki.foreign))

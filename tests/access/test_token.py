@@ -132,6 +132,8 @@ def test_tls_alone_does_not(cli, pki):
 def test_a_token_in_the_wrong_place_is_refused_and_not_repeated(cli):
     runs = {
         "can see flags": cli("serve", "--token", TOKEN),
+        "or give --token-file": cli("--token", TOKEN, "status"),
+        "no user or password": cli("serve", "--store", f"etcd://root:{TOKEN}@127.0.0.1:1/x"),
         "cannot read the token file: No such": cli("serve", "--token-file", TOKEN),
         "--token-file is empty": cli("serve", "--token-file", ""),
         "unset one": cli("status", COORDSVC_TOKEN=TOKEN, COORDSVC_TOKEN_FILE="x"),

@@ -51,6 +51,9 @@ def test_kill_the_leader_and_then_stop_its_successor(pair, team, cli):
     workers = team(standby, leader)
     status = cli("status", "--address", f"{standby.address},{leader.address}")
     assert "3 of 3 tasks synced" in status.succeeds()
+    partial = cli("status", "--address", standby.address)
+    assert partial.wait() == 1
+    assert "give every coordinator's --address" in partial.err
 
     leader.kill()
     leader.start()
