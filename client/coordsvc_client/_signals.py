@@ -1,8 +1,10 @@
 """Turns a signal into a preemption notice for every client that asked for it."""
 
 import asyncio
+import inspect
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -16,15 +18,42 @@ _forking = threading.local()  # A signal mask belongs to a thread, and several m
 
 
 class _Handler:
-    def __init__(self, previous: Any) -> None:
+    def __init__(self, previous: Any, of_jax: "_JaxHandler | None") -> None:
         self.previous = previous
+        self.of_jax = of_jax
         self.listeners: list[Callable[[], None]] = []
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         for notify in list(self.listeners):
             notify()
+        if self.of_jax is not None:
+            self.of_jax.call(number)
         if callable(self.previous) and not _is_default(self.previous):
             self.previous(number, frame)
+
+
+class _JaxHandler:
+    """`jax.distributed.initialize` installs one for SIGTERM in C, which `signal` does not see."""
+
+    def __init__(self, address: int) -> None:
+        import ctypes
+
+        self.call = ctypes.CFUNCTYPE(None, ctypes.c_int)(address)
+        install = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
+        self.restore = partial(install(("PyOS_setsig", ctypes.pythonapi)), signal.SIGTERM, address)
+
+    @classmethod
+    def find(cls, number: signal.Signals) -> "_JaxHandler | None":
+        jax = sys.modules.get("jax.distributed")
+        if number != signal.SIGTERM or signal.getsignal(number) is not signal.SIG_DFL:
+            return None
+        if jax is None or not getattr(jax, "is_initialized", bool)():
+            return None  # Another library's handler may take other arguments, or end the process.
+        import ctypes
+
+        read = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+        address = read(number) or signal.SIG_DFL
+        return None if address in (signal.SIG_DFL, signal.SIG_IGN) else cls(address)
 
 
 def _is_default(handler: object) -> bool:
@@ -56,7 +85,8 @@ def listen(number: signal.Signals, notify: Callable[[], None]) -> Callable[[], N
             "or call client.notify_preemption() from a handler of your own"
         )
     current = signal.getsignal(number)
-    handler = current if isinstance(current, _Handler) else _Handler(current)
+    found = _JaxHandler.find(number)
+    handler = current if isinstance(current, _Handler) else _Handler(current, found)
     handler.listeners.append(notify)
     signal.signal(number, handler)
 
@@ -76,10 +106,13 @@ def _uninstall(number: signal.Signals, handler: _Handler) -> None:
     previous = signal.SIG_DFL if handler.previous is None else handler.previous
     if signal.getsignal(number) is handler:  # Else the program has installed another since.
         signal.signal(number, previous)
+        if handler.of_jax is not None:
+            handler.of_jax.restore()
 
 
 def _installed() -> dict[signal.Signals, _Handler]:
-    handlers = {number: signal.getsignal(number) for number in signal.Signals}
+    handlers: dict[signal.Signals, Any] = {each: signal.getsignal(each) for each in signal.Signals}
+    handlers = {number: inspect.unwrap(each) for number, each in handlers.items()}
     return {number: each for number, each in handlers.items() if isinstance(each, _Handler)}
 
 
@@ -97,7 +130,7 @@ def _after_fork_in_child() -> None:
     """A data loader must still die of SIGTERM, and it is not the task that is being preempted."""
     try:
         for number, handler in _installed().items():
-            _uninstall(number, handler)
+            signal.signal(number, signal.SIG_DFL if handler.previous is None else handler.previous)
     finally:
         _release_signals()
 

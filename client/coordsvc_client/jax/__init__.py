@@ -8,10 +8,12 @@
 
     state = await train(client, state, step_fn, steps=1000)
 
-`train_sync` is the same, blocking. This package uses only the public API of `coordsvc_client`.
+`train_sync` is the same, blocking. `distributed` is for programs that use JAX's own collectives
+instead. This package uses only the public API of `coordsvc_client`.
 """
 
 from coordsvc_client.jax._checkpoints import Checkpoints
+from coordsvc_client.jax._distributed import distributed
 from coordsvc_client.jax._errors import CheckpointError, StepAborted
 from coordsvc_client.jax._step import Step, SyncStep
 from coordsvc_client.jax._train import train, train_sync
@@ -22,6 +24,7 @@ __all__ = [
     "Step",
     "StepAborted",
     "SyncStep",
+    "distributed",
     "train",
     "train_sync",
 ]
