@@ -34,6 +34,7 @@ _T = TypeVar("_T")
 
 _AFTER_AN_ERROR = 10.0  # The others may be stuck in a collective that this task will never join.
 _BRIEFLY = 5.0
+_SERVICE_LINGERS = 5.0  # For the calls of processes that are still connected.
 _A_YEAR = 365 * 86400
 # Without it, JAX's shutdown is a barrier of all processes, and aborts them if one is dead.
 _RECOVERABLE = {"jax_enable_recoverability": True}
@@ -193,6 +194,8 @@ class Distributed:
     async def _stop(self, timeout: float, error: BaseException | None) -> None:
         if (start := self._start) is None:
             return
+        if self._client.task_id == 0:
+            timeout += _SERVICE_LINGERS
         try:
             await self._result(spawn("coordsvc-jax", lambda: _shut_down(start)), timeout)
         except Exception as failure:

@@ -55,7 +55,12 @@ def resources():
 @contextmanager
 def counting_leaks():
     before = resources()
-    yield
+
+    def check_some_are_held():
+        held = [now - then for now, then in zip(resources(), before, strict=True)]
+        assert all(held) or not Path("/proc/self").exists(), held
+
+    yield check_some_are_held
     gc.collect()
     deadline = time.monotonic() + 30
     while True:  # gRPC closes its sockets in the background.
@@ -89,8 +94,9 @@ def step_until_preempted(client):
 def blocking():
     with connect_sync(preemption_signal="SIGTERM") as client:
         jax.config.update("jax_cpu_collectives_implementation", "mpi")
-        with counting_leaks(), expecting_the_original(), distributed(client, "GLOO"):
+        with counting_leaks() as check, expecting_the_original(), distributed(client, "GLOO"):
             add_up()
+            check()
             raise ORIGINAL
         with distributed(client, "gloo"):
             fork_a_loader()
@@ -99,9 +105,10 @@ def blocking():
 
 async def awaiting():
     async with connect(preemption_signal="SIGTERM") as client:
-        with counting_leaks(), expecting_the_original():
+        with counting_leaks() as check, expecting_the_original():
             async with distributed(client, "cpu:gloo, cuda:nccl"):
                 add_up()
+                check()
                 raise ORIGINAL
         async with distributed(client):
             fork_a_loader()
@@ -134,8 +141,18 @@ def give_up():
         raise ORIGINAL
 
 
+async def be_cancelled():
+    async with connect(job="cancelled") as client:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as deadline, distributed(client):
+                deadline.reschedule(0)
+                await asyncio.Event().wait()
+        print(f"cancelled; initialized: {jax.distributed.is_initialized()}")
+
+
 def other_orders():
     """JAX before the client, and then JAX with no handler of Python's."""
+    asyncio.run(be_cancelled())
     with connect_sync(job="outer") as outer:
         with distributed(outer), suppress(Preempted):
             with connect_sync(preemption_signal="SIGTERM") as client:
