@@ -10,10 +10,10 @@ demo: $(VENV)/.has-demo
 	$(VENV)/bin/coordsvc demo
 
 # The tests spend much of their time waiting, so the whole suite runs two at a time.
-test: $(VENV)/.has-examples $(VENV)/.has-test
+test: $(VENV)/.has-examples $(VENV)/.has-ray $(VENV)/.has-test
 	$(VENV)/bin/python -m pytest $(or $(ARGS),--numprocesses 2 --dist worksteal)
 
-set-up: $(VENV)/.has-examples $(VENV)/.has-test $(VENV)/.has-lint
+set-up: $(VENV)/.has-examples $(VENV)/.has-ray $(VENV)/.has-test $(VENV)/.has-lint
 
 lint: $(VENV)/.has-examples $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
