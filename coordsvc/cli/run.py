@@ -1,4 +1,4 @@
-"""Start a job's workers on this machine, and restart those that fail."""
+"""Start a job's workers, on this machine or on Ray, and restart those that fail."""
 
 import argparse
 import logging
@@ -8,8 +8,10 @@ from dataclasses import replace
 from coordsvc.cli import access, jax_flags, options
 from coordsvc.cli.terminal import log_to_stderr
 from coordsvc.launch import Launcher, Plan, fresh_job_name
+from coordsvc.launch.ray_connection import parse_resources, ray_cluster
+from coordsvc.launch.site import Site
 from coordsvc.server import Server, run_event_loop
-from coordsvc_client._address import parse_addresses
+from coordsvc_client._address import Address, parse_addresses
 from coordsvc_proto import checks
 from coordsvc_proto.checks import Invalid
 
@@ -44,6 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("one launcher a host").add_argument
     add("--first-task", type=natural, default=0, metavar="ID", help="the first task id here")
     add("--num-tasks", type=positive, metavar="N", help="the size of the whole job (default: -n)")
+    add = parser.add_argument_group("on a Ray cluster").add_argument
+    add("--ray", metavar="ADDRESS", help="run the workers there: its head's host:port, or auto")
+    add("--ray-resources", metavar="NAME=AMOUNT,...", help="for each worker (default: CPU=1)")
     options.add_server_flags(parser.add_argument_group("without --address"), _ANY_PORT)
     jax_flags.add_to_run(parser)
     access.add_flags(parser)
@@ -51,29 +56,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    plan = _plan(arguments)
-    jax = jax_flags.of_run(arguments, plan)
     log_to_stderr(beside_workers=True)
+    return launch(arguments)
+
+
+def launch(arguments: argparse.Namespace) -> int:
+    plan = _plan(arguments)
+    if arguments.ray is None:
+        if arguments.ray_resources is not None:
+            raise Invalid("--ray-resources has no effect without --ray; give that too")
+        return _run(arguments, plan)
+    if arguments.jax:
+        raise Invalid(
+            "--jax serves this machine alone; with --ray, leave it out, and start JAX with "
+            "coordsvc_client.jax.distributed"
+        )
+    resources = {} if arguments.ray_resources is None else parse_resources(arguments.ray_resources)
+    with ray_cluster(arguments.ray, resources) as site:
+        return _run(arguments, plan, site, site.host)
+
+
+def _run(
+    arguments: argparse.Namespace, plan: Plan, site: Site | None = None, host: str | None = None
+) -> int:
+    """`host` is where workers reach this machine, if they run on others."""
+    jax = jax_flags.of_run(arguments, plan)
     if arguments.address is None:
+        listen = _ANY_PORT if host is None else str(Address(host, 0))
         with access.with_a_token(plan.credentials) as (credentials, token_flags):
             allowed = access.of_embedded(credentials)
-            server = options.make_server(arguments, _ANY_PORT, allowed, jax=jax)
+            server = options.make_server(arguments, listen, allowed, jax=jax)
             plan = replace(plan, credentials=credentials)
             flags = token_flags or access.given_flags(arguments, "token")
             flags += access.given_flags(arguments, "tls")
-            return run_event_loop(_run_embedded(server, plan, flags))
+            return run_event_loop(_run_embedded(server, plan, flags, site, host))
     if flags := options.given_server_flags(arguments):
         raise Invalid(f"{flags[0]} has no effect with --address; give it to coordsvc serve")
     addresses = parse_addresses(arguments.address, "--address")
     _announce(plan, ",".join(map(str, addresses)), access.given_flags(arguments))
-    return run_event_loop(Launcher(plan, addresses).run())
+    return run_event_loop(Launcher(plan, addresses, site=site).run())
 
 
-async def _run_embedded(server: Server, plan: Plan, access_flags: list[str]) -> int:
+async def _run_embedded(
+    server: Server, plan: Plan, access_flags: list[str], site: Site | None, host: str | None
+) -> int:
     async with server:
         plan = replace(plan, jax_address=server.local_jax_address)
-        _announce(plan, str(server.local_address), access_flags)
-        return await server.run_until(Launcher(plan, [server.local_address]).run())
+        address = server.local_address
+        if host is not None and address != server.address:  # It listens on every interface.
+            address = address._replace(host=host)
+        _announce(plan, str(address), access_flags)
+        return await server.run_until(Launcher(plan, [address], site=site).run())
 
 
 def _announce(plan: Plan, address: str, access_flags: list[str]) -> None:

@@ -4,14 +4,15 @@ import asyncio
 import logging
 import secrets
 import signal
+import threading
 import time
 from contextlib import suppress
 
 from coordsvc.launch.output import Write, write_whole
 from coordsvc.launch.plan import Plan
-from coordsvc.launch.process import WorkerProcess, describe_exit
 from coordsvc.launch.remote_job import RemoteJob
 from coordsvc.launch.restarts import Restarts
+from coordsvc.launch.site import Site, ThisMachine, Worker
 from coordsvc.launch.stragglers import Stragglers
 from coordsvc_client._address import Address
 from coordsvc_proto.status import JobStatus
@@ -25,13 +26,21 @@ _OWN_IDS = "give each launcher its own --first-task"
 
 
 class Launcher:
-    def __init__(self, plan: Plan, addresses: list[Address], write: Write = write_whole) -> None:
-        self.processes: dict[int, WorkerProcess] = {}
+    def __init__(
+        self,
+        plan: Plan,
+        addresses: list[Address],
+        write: Write = write_whole,
+        site: Site | None = None,
+    ) -> None:
+        self.processes: dict[int, Worker] = {}
         """The workers that are running, by task id."""
         self._plan = plan
         self._write = write
+        self._site = site or ThisMachine()
         self._no_more_restarts = asyncio.Event()
-        self._job = RemoteJob(plan.job, addresses, plan.credentials, self._no_more_restarts.set)
+        self._job = RemoteJob(plan.job, addresses, plan.credentials, self._end_restarts)
+        self._starts: set[asyncio.Timeout] = set()
         launchers = plan.num_tasks / len(plan.task_ids)
         self._poll_interval = max(_POLL_INTERVAL, launchers / _POLLS_A_SECOND)
         self._incarnations_before: dict[int, int] = {}
@@ -45,9 +54,11 @@ class Launcher:
     async def run(self) -> int:
         """Returns the exit status: 0 exactly when the job has finished."""
         loop = asyncio.get_running_loop()
-        stops = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        stops = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) if in_main_thread else ()
+        before = {each: signal.getsignal(each) for each in stops}
         # One that is ignored, as SIGHUP is under nohup, stays ignored.
-        stops_heard = [each for each in stops if signal.getsignal(each) is not signal.SIG_IGN]
+        stops_heard = [each for each in stops if before[each] is not signal.SIG_IGN]
         for number in stops_heard:
             loop.add_signal_handler(number, self._on_signal, number)
         try:
@@ -68,6 +79,7 @@ class Launcher:
         finally:
             for number in stops_heard:
                 loop.remove_signal_handler(number)
+                signal.signal(number, before[number] or signal.SIG_DFL)
 
     async def _run_workers(self) -> None:
         workers = [asyncio.create_task(self._keep_running(each)) for each in self._plan.task_ids]
@@ -82,9 +94,12 @@ class Launcher:
     async def _keep_running(self, task_id: int) -> None:
         restarts = Restarts(self._plan.max_restarts)
         while not self._no_more_restarts.is_set():
+            launch_id = secrets.token_hex(8)
+            if (process := await self._start(task_id, launch_id)) is None:
+                return
             started = time.monotonic()
-            code, task_state = await self._run_once(task_id)
-            news = f"task {task_id} {describe_exit(code)}"
+            code, task_state = await self._see_out(process, task_id, launch_id)
+            news = f"task {task_id} {process.cause_of_exit}"
             if task_state == "done":
                 self._done.add(task_id)
             elif not task_state and await self._is_taken(task_id):
@@ -109,21 +124,39 @@ class Launcher:
             return
         self._given_up.add(task_id)
 
-    async def _run_once(self, task_id: int) -> tuple[int, str]:
+    async def _start(self, task_id: int, launch_id: str) -> Worker | None:
+        """None if the job ends, or the launcher is stopped, while the worker waits for room."""
+        plan, site = self._plan, self._site
+        environment = plan.worker_environment(self._job.address, task_id, launch_id, site.inherited)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as deadline:
+                self._starts.add(deadline)
+                try:
+                    label = f"task {task_id}"
+                    return await site.start(plan.command, environment, label, self._write)
+                finally:
+                    self._starts.discard(deadline)
+        return None
+
+    def _end_restarts(self) -> None:
+        self._no_more_restarts.set()
+        while self._starts:
+            self._starts.pop().reschedule(0)
+
+    async def _see_out(self, process: Worker, task_id: int, launch_id: str) -> tuple[int, str]:
         """The exit status, and the task's state as that process left it."""
-        launch_id = secrets.token_hex(8)
-        environment = self._plan.worker_environment(self._job.address, task_id, launch_id)
-        process = WorkerProcess(self._plan.command, environment, f"task {task_id}", self._write)
         self.processes[task_id] = process
+        if self._stop_signal is not None:  # It came just as the worker started.
+            process.ask_to_stop(self._stop_signal)
         try:
             code = await process.wait()
-            task_state = await self._job.report_exit(task_id, launch_id, describe_exit(code))
+            task_state = await self._job.report_exit(task_id, launch_id, process.cause_of_exit)
         finally:
             del self.processes[task_id]
             await process.clean_up()
         if task_state:
             self._any_connected = True
-            self._last_exits[task_id] = describe_exit(code)
+            self._last_exits[task_id] = process.cause_of_exit
         return code, task_state
 
     async def _is_taken(self, task_id: int) -> bool:
@@ -214,7 +247,7 @@ class Launcher:
             "passing %s on to the workers; another, or %g s, kills them",
             *(signal.Signals(number).name, self._plan.stop_timeout),
         )
-        self._no_more_restarts.set()
+        self._end_restarts()
         self._job.hurry()
         for process in self.processes.values():
             process.ask_to_stop(number)

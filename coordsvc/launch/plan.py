@@ -29,7 +29,9 @@ class Plan:
     credentials: Credentials = NO_CREDENTIALS
     jax_address: Address | None = None
 
-    def worker_environment(self, address: str, task_id: int, launch_id: str) -> dict[str, str]:
+    def worker_environment(
+        self, address: str, task_id: int, launch_id: str, inherited: Mapping[str, str] = os.environ
+    ) -> dict[str, str]:
         ours = {
             "COORDSVC_ADDRESS": address,
             "COORDSVC_JOB": self.job,
@@ -41,7 +43,7 @@ class Plan:
         }
         return {
             "PYTHONUNBUFFERED": "1",  # Or a killed worker's last lines would die in its buffer.
-            **os.environ,
+            **inherited,
             **self.credentials.environment,
             **jax_environment(self.jax_address, task_id, self.num_tasks, self.credentials),
             **self.environment,

@@ -63,6 +63,11 @@ class WorkerProcess:
     def returncode(self) -> int | None:
         return self._process.returncode
 
+    @property
+    def cause_of_exit(self) -> str:
+        """In words, once `wait` has returned."""
+        return describe_exit(self._process.returncode)
+
     def signal(self, number: int) -> None:
         """Signals its whole group."""
         if self._guard.returncode is None:  # Until the guard is reaped, the group's id is ours.

@@ -7,8 +7,8 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 
-from coordsvc.launch.process import WorkerProcess
 from coordsvc.launch.remote_job import RemoteJob
+from coordsvc.launch.site import Worker
 from coordsvc_proto.status import TaskStatus
 from coordsvc_proto.taskset import TaskSet
 
@@ -23,7 +23,7 @@ class Stragglers:
     def __init__(
         self,
         job: RemoteJob,
-        processes: Mapping[int, WorkerProcess],
+        processes: Mapping[int, Worker],
         last_exits: Mapping[int, str],
         stop_timeout: float,
     ) -> None:

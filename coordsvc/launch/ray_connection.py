@@ -1,0 +1,69 @@
+"""Connects to a Ray cluster. Ray is an extra, so nothing imports it before this does."""
+
+import logging
+import math
+import signal
+import socket
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
+
+from coordsvc.launch.process import StartError
+from coordsvc_client._address import parse_address
+from coordsvc_proto.checks import Invalid
+
+if TYPE_CHECKING:
+    from coordsvc.launch.ray_site import RaySite
+
+_RAY_PORT = 6379
+_KNOCK_TIMEOUT = 10.0
+_REMEDY = "give the address that `ray start --head` printed, and run this on a node of the cluster"
+
+
+def parse_resources(text: str) -> dict[str, float]:
+    resources: dict[str, float] = {}
+    for entry in text.split(","):
+        name, _, number = (each.strip() for each in entry.rpartition("="))
+        name = {"cpu": "CPU", "gpu": "GPU", "memory": "memory"}.get(name.lower(), name)
+        try:
+            amount = float(number)
+        except ValueError:
+            amount = math.nan
+        if not name or name in resources or not 0 <= amount < math.inf:
+            raise Invalid(
+                f"--ray-resources has the entry {entry.strip()!r}; "
+                "give each resource once, with its amount, as in CPU=4,GPU=1"
+            )
+        resources[name] = amount
+    return resources
+
+
+@contextmanager
+def ray_cluster(address: str, resources: Mapping[str, float]) -> Iterator["RaySite"]:
+    """A process that is connected to Ray already keeps that connection."""
+    if "://" in address:
+        raise Invalid(f"--ray {address} is Ray's client or dashboard port; {_REMEDY}")
+    head = None
+    if address.strip() != "auto":
+        head = parse_address(address, "--ray", default_port=_RAY_PORT)
+    try:
+        import ray
+    except ImportError:
+        raise StartError('--ray needs Ray; install the ray extra: pip install ".[ray]"') from None
+    from coordsvc.launch.ray_site import RaySite
+
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            if threading.current_thread() is threading.main_thread():
+                # Ray installs a handler of its own, and leaves it there.
+                handler = signal.getsignal(signal.SIGTERM)
+                stack.callback(signal.signal, signal.SIGTERM, handler or signal.SIG_DFL)
+            stack.callback(ray.shutdown)
+            try:
+                if head is not None:  # Ray itself would go on trying for minutes.
+                    socket.create_connection(head, _KNOCK_TIMEOUT).close()
+                ray.init(str(head or "auto"), logging_level=logging.ERROR, log_to_driver=False)
+            except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+                raise StartError(f"cannot join Ray at {address}: {error}; {_REMEDY}") from None
+        yield RaySite(resources)

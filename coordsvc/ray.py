@@ -1,0 +1,57 @@
+"""`coordsvc run --ray`, as a function."""
+
+import argparse
+import os
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from coordsvc.cli import run as command_line
+from coordsvc.launch import StartError
+from coordsvc.server import ListenError
+from coordsvc.text import flag
+from coordsvc_client import CoordinationError, InvalidRequest
+from coordsvc_client._channel import start_grpc
+from coordsvc_proto.checks import Invalid
+
+__all__ = ["run"]
+
+
+def run(
+    command: Sequence[str | os.PathLike[str]],
+    workers: int,
+    *,
+    ray: str = "auto",
+    resources: Mapping[str, float] | None = None,
+    **flags: str | float | os.PathLike[str] | None,
+) -> int:
+    """Runs `workers` copies of `command` on a Ray cluster, and restarts those that fail.
+
+    `ray` is the cluster's address, and `resources` what each worker needs, such as `{"GPU": 1}`.
+    `flags` are the other flags of `coordsvc run`, as in `max_restarts=3`. It returns that command's
+    exit status, which is 0 exactly when the job has finished. It raises `InvalidRequest` for a bad
+    argument, and another `CoordinationError` if the job cannot be started.
+    """
+    if isinstance(command, str):
+        raise InvalidRequest("command must be a list of words, as in ['python', 'train.py']")
+    words = [f"-n={workers}", f"--ray={ray}"]
+    if resources:
+        entries = ",".join(f"{name}={amount}" for name, amount in resources.items())
+        words.append(f"--ray-resources={entries}")
+    for name, value in flags.items():
+        if value is not None and value is not False:
+            words.append(flag(name) if value is True else f"{flag(name)}={value}")
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    command_line.add_arguments(parser)
+    arguments = parser.parse_args([*words, "--", *map(os.fspath, command)])
+    start_grpc()
+    try:
+        return command_line.launch(arguments)
+    except Invalid as error:
+        raise InvalidRequest(str(error)) from None
+    except (ListenError, StartError) as error:
+        raise CoordinationError(str(error)) from None
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InvalidRequest(f"{message}; see coordsvc run --help")
