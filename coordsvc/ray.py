@@ -42,7 +42,7 @@ def run(
             words.append(flag(name) if value is True else f"{flag(name)}={value}")
     parser = _Parser(add_help=False, allow_abbrev=False)
     command_line.add_arguments(parser)
-    arguments = parser.parse_args([*words, "--", *map(os.fspath, command)])
+    arguments = parser.parse_args([*words, "--", *(os.fspath(word) for word in command)])
     start_grpc()
     try:
         return command_line.launch(arguments)

@@ -104,10 +104,11 @@ def _in_main_thread() -> bool:
 
 def _uninstall(number: signal.Signals, handler: _Handler) -> None:
     previous = signal.SIG_DFL if handler.previous is None else handler.previous
+    of_jax = handler.of_jax
     if signal.getsignal(number) is handler:  # Else the program has installed another since.
         signal.signal(number, previous)
-        if handler.of_jax is not None:
-            handler.of_jax.restore()
+        if of_jax is not None:
+            of_jax.restore()
 
 
 def _installed() -> dict[signal.Signals, _Handler]:

@@ -34,7 +34,8 @@ def expecting_the_original():
     try:
         yield
     except ZeroDivisionError as error:
-        assert error is ORIGINAL
+        if error is not ORIGINAL:
+            raise
         assert not jax.distributed.is_initialized()
         print("left with the original error")
 
