@@ -3,6 +3,9 @@
 A set-up barrier would replay a dead service's address to a restarted task, so this uses keys. Each
 other task posts a ticket that is new for each entry. Once all are there, task 0 answers each under
 a key named after it, which the task deletes when it has left JAX.
+
+A process that has been in an earlier runtime is refused if another has not: in jaxlib 0.12, a
+collective between two such processes hangs.
 """
 
 import secrets
@@ -10,21 +13,30 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from coordsvc_client import BarrierTimeout, JobStatus, KeyTimeout
+from coordsvc_client import BarrierTimeout, InvalidRequest, JobStatus, KeyTimeout
 from coordsvc_client.jax._arguments import or_none
 from coordsvc_client.jax._runtime import resolved
 
 _TICKETS = "coordsvc.jax/distributed/ticket/"
 _ANSWERS = "coordsvc.jax/distributed/answer/"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
+_REFUSED = b""
+_TOO_OLD = (
+    "another task has restarted since this process was last inside distributed(), and JAX's "
+    "collectives cannot take it back; exit with a failure, to be restarted too"
+)
 
 
 class Meeting:
+    _held_before = 0
+    """In this process."""
+
     def __init__(self, client: Any, size: int, sleep: Callable[[float], Awaitable[None]]) -> None:
         self._client = client
         self._size = size
         self._sleep = sleep
-        self._ticket = f"{client.task_id}/{client.incarnation}/{secrets.token_hex(8)}"
+        self._age = Meeting._held_before
+        self._ticket = f"{client.task_id}/{client.incarnation}/{self._age}/{secrets.token_hex(8)}"
         self._guests: dict[int, str] = {}
 
     async def invite(self, address: str, timeout: float) -> None:
@@ -36,12 +48,13 @@ class Meeting:
 
         async def missing() -> list[int]:
             nonlocal waiting
-            waiting = await self._waiting()
+            waiting = await self._refuse_the_old(await self._waiting())
             return [each for each in range(1, self._size) if each not in waiting]
 
         if await self._until_none(missing, timeout):
             raise self._timeout({0, *waiting}, timeout)
         self._guests = waiting
+        Meeting._held_before += 1
         for ticket in waiting.values():
             await resolved(kv.set(_ANSWERS + ticket, address.encode(), overwrite=True))
 
@@ -59,6 +72,9 @@ class Meeting:
                 arrived.add(0)  # It is silent until the others are all there.
             raise self._timeout(arrived, timeout) from None
         await resolved(kv.delete(key))
+        if address == _REFUSED:
+            raise InvalidRequest(_TOO_OLD)
+        Meeting._held_before += 1
         return address.decode()
 
     async def say_goodbye(self) -> None:
@@ -94,6 +110,17 @@ class Meeting:
         waiting = {int(ticket.partition("/")[0]): ticket for ticket in tickets}
         return {each: waiting[each] for each in waiting if not status.tasks[each].reconnecting}
 
+    async def _refuse_the_old(self, waiting: dict[int, str]) -> dict[int, str]:
+        """Returns the others."""
+        ages = {task_id: int(ticket.split("/")[2]) for task_id, ticket in waiting.items()}
+        youngest = min([self._age, *ages.values()])
+        for task_id, ticket in waiting.items():
+            if ages[task_id] > youngest:
+                await resolved(self._client.kv.set(_ANSWERS + ticket, _REFUSED, overwrite=True))
+        if self._age > youngest:
+            raise InvalidRequest(_TOO_OLD)
+        return {each: ticket for each, ticket in waiting.items() if ages[each] == youngest}
+
     async def _until_none(
         self, find: Callable[[], Awaitable[list[int]]], timeout: float
     ) -> list[int]:
@@ -108,7 +135,7 @@ class Meeting:
         error = BarrierTimeout(
             f"jax.distributed needs all {self._size} tasks, and after {timeout:g} s it lacks "
             f"{list(missing)!r:.200}; start them, or raise timeout. A restarted task gets in only "
-            "when all the others enter distributed() again"
+            "when all the others have restarted too"
         )
         error.missing, error.arrived = missing, tuple(sorted(arrived))
         return error

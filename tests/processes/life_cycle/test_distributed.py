@@ -1,5 +1,6 @@
 """`distributed`, with real JAX processes on the CPU. Each process goes through several cases."""
 
+import asyncio
 import signal
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 
 import coordsvc_client
 from coordsvc_client import BarrierTimeout, InvalidRequest
-from tests.processes.harness import eventually, process_state
+from tests.processes.harness import PATIENCE, eventually, process_state
 
 pytestmark = pytest.mark.jax
 
@@ -38,7 +39,7 @@ def test_both_clients_enter_sum_share_sigterm_and_leave_nothing_behind(start):
     assert "Preempted" in workers[1].succeeds()
 
 
-def test_a_dead_peer_neither_holds_up_the_exit_nor_hides_the_error_and_may_come_back(start):
+def test_a_dead_peer_neither_holds_up_the_exit_nor_hides_the_error_and_all_restart(start):
     survivor, victim = start("outlive", 0), start("stay", 1)
     survivor.expect("inside")
     victim.expect("inside")
@@ -48,13 +49,36 @@ def test_a_dead_peer_neither_holds_up_the_exit_nor_hides_the_error_and_may_come_
     survivor.expect("left with the original error")
     assert "still inside" not in survivor.err
 
-    restarted = start("stay", 1)
-    eventually(lambda: survivor.out.count("process 0 of 2 has the sum 3") == 2)
-    restarted.expect("process 1 of 2 has the sum 3")
-    survivor.go_on()  # This time the peer is alive, and never leaves.
+    second = start("stay", 1)
     assert survivor.wait() == 1
-    assert "tasks [1] are still inside distributed()" in survivor.err
-    assert survivor.err.endswith("ZeroDivisionError: the original error\n")
+    assert survivor.err.endswith("exit with a failure, to be restarted too\n")
+
+    first = start("give_up", 0)
+    first.expect("process 0 of 2 has the sum 3")
+    second.expect("process 1 of 2 has the sum 3")
+    first.go_on()  # This time the peer is alive, and never leaves.
+    assert first.wait() == 1
+    assert "tasks [1] are still inside distributed()" in first.err
+    assert first.err.endswith("ZeroDivisionError: the original error\n")
+
+
+async def test_task_0_sends_an_older_process_away_and_waits_for_its_successor(
+    coordinator, monkeypatch
+):
+    from coordsvc_client.jax._distributed_meeting import Meeting
+
+    def meeting(client, held_before):
+        monkeypatch.setattr(Meeting, "_held_before", held_before)
+        return Meeting(client, 2, asyncio.sleep)
+
+    def connect(task_id):
+        return coordsvc_client.connect(coordinator.address, job="job", task_id=task_id, num_tasks=2)
+
+    async with connect(0) as host, connect(1) as guest, asyncio.TaskGroup() as group:
+        group.create_task(meeting(host, 0).invite("the address", PATIENCE))
+        with pytest.raises(InvalidRequest, match="to be restarted too"):
+            await meeting(guest, 1).join(PATIENCE)
+        assert await meeting(guest, 0).join(PATIENCE) == "the address"
 
 
 def test_a_frozen_service_holds_up_the_exit_only_for_the_timeout(start):

@@ -41,14 +41,14 @@ def expecting_the_original():
 
 
 def resources():
-    """This process's sockets, and those of its threads that jax.distributed starts."""
+    """This process's sockets, and those of its threads that bear XLA's name."""
     sockets, threads = set(), set()
     for entry in Path("/proc/self/fd").glob("*"):
         with suppress(OSError):
             sockets |= {link for link in [str(entry.readlink())] if link.startswith("socket")}
     for entry in Path("/proc/self/task").glob("*/comm"):
         with suppress(OSError):
-            if any(word in entry.read_text().lower() for word in ("coord", "preempt", "gloo")):
+            if "XLA" in entry.read_text():
                 threads.add(entry)
     return sockets, threads
 
@@ -131,9 +131,8 @@ def outlive():
         with expecting_the_original(), distributed(client, shutdown_timeout=None):
             wait_inside()
             raise ORIGINAL
-        with distributed(client, shutdown_timeout=0.1):
-            wait_inside()
-            raise ORIGINAL
+        with distributed(client):
+            print("entered again")
 
 
 def give_up():
