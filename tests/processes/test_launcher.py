@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import signal
 import sys
 import textwrap
@@ -15,7 +16,6 @@ from tests.processes.harness import (
     free_address,
     is_dead,
     process_state,
-    status_at,
 )
 
 LOOP = """
@@ -325,7 +325,7 @@ def test_two_launchers_share_a_job_and_both_wait_for_its_end(coordinator, run):
     assert "is over already" in again.err
 
 
-def test_the_printed_command_finds_the_embedded_coordinator(run):
+def test_the_printed_command_finds_the_embedded_coordinator(run, cli):
     launcher = run(loop(steps=None))
-    job, address = launcher.expect(r"coordsvc status (\S+) --address (\S+) --watch").groups()
-    eventually(lambda: (status := status_at(address, job)) and status.synced == 2)
+    command = shlex.split(launcher.expect(r"to follow the job: coordsvc (status .*)")[1])
+    cli(*command).expect("2 of 2 tasks synced")

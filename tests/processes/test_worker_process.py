@@ -62,7 +62,8 @@ def test_ctrl_c_fails_the_task_and_leaves_only_python_s_traceback(coordinator, s
 
 
 @pytest.mark.parametrize("kind", WAITS)
-def test_ctrl_c_does_not_wait_for_a_frozen_coordinator(coordinator, script, kind):
+def test_ctrl_c_does_not_wait_for_a_frozen_coordinator(serve, script, kind):
+    coordinator = serve()
     worker = script(WAITS[kind], **coordinator.variables(num_tasks=2))
     coordinator.await_task(0, waiting_at="ready")
     coordinator.process.signal(signal.SIGSTOP)

@@ -457,7 +457,8 @@ async def test_a_notice_saves_although_too_few_are_left_for_a_round(team, local)
     assert Checkpoints(local).restore(ZERO) == (counted(7), 7)
 
 
-async def test_a_notice_saves_although_the_coordinator_is_dead(coordinator, local):
+async def test_a_notice_saves_although_the_coordinator_is_dead(serve, local):
+    coordinator = serve()
     job = Team(coordinator, "job", {"num_tasks": 1})
 
     async def step_fn(state, step):
