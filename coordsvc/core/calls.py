@@ -50,6 +50,7 @@ def _dispatch(job: Job, call: OpenCall, request: m.Request) -> None:
             job.ledger.reply([call], job_status(job))
         case SignOff():
             call.client.signed_off = True
+            job.ledger.keep_only(call.client, ())  # Its other threads no longer wait.
             job.barriers.roll_calls.recount()
             _drop_out(job, call, "it is about to exit")
         case m.DropOut():

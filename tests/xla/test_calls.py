@@ -195,6 +195,16 @@ async def test_a_roll_call_stops_waiting_for_the_dead_and_the_signed_off(rig):
     assert await roll == [0]
 
 
+@pytest.mark.parametrize("name", ["in set-up", "begin_loop"])
+async def test_shutting_down_withdraws_the_waits_of_other_threads(rig, name):
+    a, b = await rig.start(2, clean_exit="exited with status 0")
+    wait = a.barrier(name)
+    await rig.until(0, waiting_at=name)
+    await a.call("ShutdownTask")
+    assert (await failure(wait)).startswith("CANCELLED")
+    assert "waits for task 0" in await failure(b.barrier(name, timeout=0))
+
+
 async def test_a_roll_call_does_not_wait_for_a_joiner(rig):
     a, old = await rig.start(2)
     await all_pass([a, old], "begin_loop")
