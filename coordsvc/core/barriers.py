@@ -95,6 +95,7 @@ class Barriers:
             if roster.round.number != number:
                 self.in_round.on_round_start()
                 self.roll_calls.recount()
+                self._carry_into_round()
                 self.setup.on_round_start()
         self._departures.settle()
         if self._deadlocked():
@@ -118,6 +119,19 @@ class Barriers:
             self.in_round.arrive(call, in_round)
         else:
             self.setup.arrive(call, request)
+
+    def _carry_into_round(self) -> None:
+        """Threads that wait in set-up follow their task, since their peers will arrive there."""
+        context = self._context
+        for (name, tasks, _), use in list(self.setup.open.items()):
+            for call in [each for each in use.waits.values() if each.client.synced]:
+                now = context.scope.world.now
+                left = None if call.timer is None else max(call.timer.deadline - now, 0.0)
+                context.ledger.withdraw(call)
+                try:
+                    self._arrive_threaded(call, ThreadedBarrier(name, tasks, timeout=left))
+                except Invalid as invalid:
+                    context.ledger.reply([call], Error(ErrorCode.INVALID_REQUEST, str(invalid)))
 
     def _deadlocked(self) -> bool:
         # Losing a task that is in its grace period might yet release the others.

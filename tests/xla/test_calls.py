@@ -231,6 +231,14 @@ async def test_a_wait_in_another_thread_outlasts_its_round_and_counts_joiners(ri
     await asyncio.gather(background, second, new.barrier("upload"))
 
 
+async def test_a_wait_in_another_thread_follows_its_process_into_the_first_round(rig):
+    a, b = pair = await rig.start(2)
+    background = a.barrier("upload")
+    await rig.until(0, waiting_at="upload")
+    await all_pass(pair, "begin_loop")
+    await asyncio.gather(background, b.barrier("upload"))
+
+
 async def test_exclusion_ends_each_of_a_processs_waits(rig):
     a, _ = pair = await rig.start(2)
     await all_pass(pair, "begin_loop")
