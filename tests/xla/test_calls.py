@@ -29,9 +29,9 @@ class Rig(Questions):
     def __init__(self, stack):
         self._stack = stack
 
-    async def serve(self, count, *, store=None, access=OPEN, **settings):
-        jax = JaxSettings(ANY_PORT, count, **settings)
-        server = Server(ANY_PORT, Timing(), NEVER, store, access=access, jax=jax)
+    async def serve(self, count, *, store=None, access=OPEN, join_timeout=NEVER, **settings):
+        jax, timing = JaxSettings(ANY_PORT, count, **settings), Timing(join_timeout=join_timeout)
+        server = Server(ANY_PORT, timing, NEVER, store, access=access, jax=jax)
         await self._stack.enter_async_context(server)
         self.server, self.address = server, str(server.address)
         self.jax_address = str(server.jax_address)
@@ -163,6 +163,21 @@ async def test_keys_go_when_every_process_has_restarted(rig):
         await rig.until(task_id, state="lost")
     a, _ = await rig.join(0, 1)
     assert (await failure(a.call("TryGetKeyValue", key="address"))).startswith("NOT_FOUND")
+
+
+async def test_keys_but_the_devices_go_when_only_some_are_back_in_time(rig):
+    old = await rig.start(2, join_timeout=0)
+    await all_pass(old, "begin_loop")
+    for key in ("address", "cpu:local_topology/cpu/1"):
+        await old[0].set(key, b"old")
+    for task_id, each in enumerate(old):
+        each.poll.cancel()
+        await rig.until(task_id, state="lost")
+    (early,) = await rig.join(0)
+    await early.set("address", b"new")
+    assert (await early.call("TryGetKeyValue", key="cpu:local_topology/cpu/1")).kv.value == b"old"
+    (late,) = await rig.join(1)
+    assert (await late.call("TryGetKeyValue", key="address")).kv.value == b"new"
 
 
 async def test_a_directory_may_hold_more_keys_than_there_can_be_open_calls(rig, monkeypatch):

@@ -1,5 +1,7 @@
 """JAX's keys, which are paths, as the job's."""
 
+import re
+
 from grpc import StatusCode
 
 from coordsvc.core.local import StandingGetKey
@@ -10,6 +12,7 @@ from coordsvc_proto import xla_pb2 as pb
 
 # Every process waits for it from start to end.
 _PREEMPTION_NOTICE = "RECEIVED_PREEMPTION_NOTICE"
+_DEVICES = re.compile(r"\w+:(local|global)_topology/")
 
 
 async def insert(
@@ -63,13 +66,19 @@ async def delete(
 ) -> pb.DeleteKeyValueResponse:
     key = _normal(request.key)
     expect(process.step(m.DeleteKey(key)), m.Done)
-    delete_all(process, key + "/")
+    for each in _list(process, key + "/"):
+        expect(process.step(m.DeleteKey(each)), m.Done)
     return pb.DeleteKeyValueResponse()
 
 
-def delete_all(process: Process, prefix: str) -> None:
-    for key in _list(process, prefix):
-        expect(process.step(m.DeleteKey(key)), m.Done)
+def forget_last_run(process: Process, *, keep_devices: bool) -> None:
+    """JAX's keys last for one run: it would take the dead processes' addresses for the new.
+
+    Its backend does not start without the devices of every process, even of an absent one.
+    """
+    for key in _list(process, ""):
+        if not (keep_devices and _DEVICES.match(key)):
+            expect(process.step(m.DeleteKey(key)), m.Done)
 
 
 def _read(process: Process, key: str) -> bytes | None:

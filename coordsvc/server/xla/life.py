@@ -33,11 +33,9 @@ async def register(
     except (asyncio.CancelledError, Fault):
         roster.lose(process, "it did not get through jax.distributed.initialize")
         raise
-    everyone_is_new = not start.replayed and len(start.members or ()) == count
-    if everyone_is_new and process.restarted and roster.last_start is not start:
-        # JAX's keys last for one run: it would take the dead processes' addresses for the new.
-        roster.last_start = start
-        keys.delete_all(process, "")
+    if not start.replayed and process.restarted and roster.last_start is not start:
+        keys.forget_last_run(process, keep_devices=len(start.members or ()) < count)
+        roster.last_start = start  # Only now: if this process has just died, the next one does it.
     if not process.registered:
         process.registered = True
         roster.note_change()
