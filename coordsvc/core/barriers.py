@@ -76,7 +76,10 @@ class Barriers:
         self.in_round.on_drop(client)
         self.begin_loop.on_drop(client)
         self.side.on_drop(client, synced_since)
-        self.roll_calls.recount()
+        if roster.cold:
+            self.roll_calls.recount()
+        else:
+            self.roll_calls.on_change(client)
         self._departures.on_drop(synced_since)
 
     def on_grace_end(self, client: Client) -> None:

@@ -51,7 +51,7 @@ def _dispatch(job: Job, call: OpenCall, request: m.Request) -> None:
         case SignOff():
             call.client.signed_off = True
             job.ledger.keep_only(call.client, ())  # Its other threads no longer wait.
-            job.barriers.roll_calls.recount()
+            job.barriers.roll_calls.on_change(call.client)
             _drop_out(job, call, "it is about to exit")
         case m.DropOut():
             _drop_out(job, call, "it withdrew from the round")

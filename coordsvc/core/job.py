@@ -277,7 +277,7 @@ class Job:
         self.roster.save(client)
 
     def _count(self, client: Client, sign: int) -> None:
-        self.barriers.roll_calls.recount()
+        self.barriers.roll_calls.on_change(client)
         self._tally["metadata"] += sign * len(client.metadata)
         if client.presence is Presence.PRESENT:
             self._tally["present"] += sign

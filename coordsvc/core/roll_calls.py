@@ -27,10 +27,16 @@ class RollCalls:
             return client.presence is Presence.PRESENT and not client.signed_off
         return client.synced
 
-    def recount(self) -> None:
-        """Some task has come or gone."""
+    def on_change(self, client: Client) -> None:
+        """It may have come or gone."""
         for use in self.open.values():
-            use.awaited = None
+            use.unchecked.add(client.id)
+            use.touch()
+
+    def recount(self) -> None:
+        """A round has started, or the job has gone cold."""
+        for use in self.open.values():
+            use.unchecked.update(self.context.roster.clients)
             use.touch()
 
 
@@ -38,7 +44,9 @@ class _Use(Gathering):
     def __init__(self, calls: RollCalls, first: RollCall) -> None:
         super().__init__(calls.context, first.name)
         self.ballot = Ballot()
-        self.awaited: TaskSet | None = None
+        self.unchecked = set(calls.context.roster.clients)
+        """Only these are looked at again, or the deaths of many tasks would cost O(N^2)."""
+        self._awaited: set[int] = set()
         self._calls = calls
         self._tasks = first.tasks
         calls.open[first.tasks] = self
@@ -50,19 +58,23 @@ class _Use(Gathering):
             del self._calls.open[self._tasks]
 
     def settle(self) -> None:
-        if self.awaited is None:
-            for call in [each for each in self.waits.values() if not self._counts(each.client)]:
-                self.context.ledger.reply([call], call.client.unsynced_error())
-            self.awaited = self._counted()
-        if self.waits and len(self.waits) == len(self.awaited) and not self.held_by_grace:
-            self.context.ledger.answer(self.waits.values(), self.ballot.result(self.awaited))
+        ledger = self.context.ledger
+        for task_id in sorted(self.unchecked):
+            if self._counts(task_id):
+                self._awaited.add(task_id)
+                continue
+            self._awaited.discard(task_id)
+            if (call := self.waits.get(task_id)) is not None:
+                ledger.reply([call], call.client.unsynced_error())
+        self.unchecked.clear()
+        if self.waits and len(self.waits) == len(self._awaited) and not self.held_by_grace:
+            ledger.answer(self.waits.values(), self.ballot.result(self.arrived()))
 
     def missing(self) -> TaskSet:
-        return self._counted() - self.arrived()
+        return TaskSet.of(self._awaited) - self.arrived()
 
-    def _counted(self) -> TaskSet:
-        return TaskSet.of(id_ for id_, c in self.context.roster.clients.items() if self._counts(c))
-
-    def _counts(self, client: Client) -> bool:
-        in_set = not client.is_observer if self._tasks is None else client.id in self._tasks
-        return in_set and self._calls.counts(client)
+    def _counts(self, task_id: int) -> bool:
+        client = self.context.roster.clients.get(task_id)
+        if client is None or client.is_observer:
+            return False
+        return (self._tasks is None or task_id in self._tasks) and self._calls.counts(client)

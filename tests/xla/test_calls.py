@@ -7,6 +7,7 @@ import grpc
 import pytest
 
 from coordsvc.core import Timing
+from coordsvc.core.roll_calls import RollCalls
 from coordsvc.server import Server
 from coordsvc.server.access import OPEN, Access
 from coordsvc.server.xla import JaxSettings
@@ -218,6 +219,18 @@ async def test_shutting_down_withdraws_the_waits_of_other_threads(rig, name):
     await a.call("ShutdownTask")
     assert (await failure(wait)).startswith("CANCELLED")
     assert "waits for task 0" in await failure(b.barrier(name, timeout=0))
+
+
+async def test_a_death_does_not_make_a_roll_call_count_everyone_again(rig, monkeypatch):
+    first, *_, last = await rig.start(8)
+    roll = first.call("GetAliveTasks")
+    await rig.until(0, waiting_at="live_devices")
+    counts, counted = RollCalls.counts, set()
+    monkeypatch.setattr(RollCalls, "counts", lambda s, c: counted.add(c.id) or counts(s, c))
+    last.poll.cancel()
+    await first.watch_until(7, pb.ERROR)
+    assert counted == {7}
+    roll.cancel()
 
 
 async def test_a_roll_call_does_not_wait_for_a_joiner(rig):
