@@ -14,6 +14,7 @@ from coordsvc.testing._testbed import Testbed
 from coordsvc_client import JobStatus
 
 __tracebackhide__ = True  # pytest then shows the test's own line.
+_LONGEST_PAUSE = 0.1  # A question costs milliseconds of the CPU time that the workers need.
 
 
 class Waits:
@@ -23,7 +24,7 @@ class Waits:
         self._patience = testbed.patience
 
     async def for_status(self, condition: Callable[[JobStatus], object], what: str) -> JobStatus:
-        deadline = time.monotonic() + self._patience
+        deadline, pause = time.monotonic() + self._patience, POLL_INTERVAL
         while True:
             # Read first, since a worker may bring the condition about and then exit.
             hopeless = self._rig.refusal or self._crashed() or self._rig.coordinator.crash
@@ -31,7 +32,7 @@ class Waits:
                 return status
             if hopeless or time.monotonic() >= deadline or (status and status.state == "failed"):
                 await self._give_up(what)
-            await asyncio.sleep(POLL_INTERVAL)
+            await asyncio.sleep(pause := min(pause * 1.2, _LONGEST_PAUSE))
 
     async def for_the_end(self) -> None:
         what = "the job finishes"

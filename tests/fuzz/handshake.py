@@ -39,7 +39,7 @@ def listener(data):
         stack.callback(group.end_round)
         expected, last_call = {(Purpose.RING, 3), (Purpose.COPY, 2)}, b""
         while choices and len(happened) < _MAX_CALLERS:
-            caller = socket.create_connection(port.endpoint[1:], sockets.PATIENCE)
+            caller = socket.create_connection(port.endpoint[1:3], sockets.PATIENCE)
             stack.enter_context(sockets.abrupt(caller))
             greeting = sockets.hear(caller, _GREETING_BYTES)
             assert greeting.startswith(_MAGIC)

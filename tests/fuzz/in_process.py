@@ -127,6 +127,9 @@ class _Context:
     def __init__(self, write):
         self.write = write
 
+    def peer(self):
+        return "ipv4:127.0.0.1:1"
+
     async def abort(self, code, details="", trailing_metadata=()):
         # gRPC's clients refuse larger headers, and a byte takes up to three there.
         assert 3 * len(details.encode()) < 8192

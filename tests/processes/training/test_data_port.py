@@ -85,7 +85,7 @@ def test_a_listener_without_the_secret_is_not_believed(listener, port, monkeypat
 def test_noise_and_idle_connections_keep_no_peer_out(listener, port):
     with ExitStack() as stack:
         strangers = [
-            stack.enter_context(socket.create_connection(listener.endpoint[1:], PATIENCE))
+            stack.enter_context(socket.create_connection(listener.endpoint[1:3], PATIENCE))
             for _ in range(200)
         ]
         for size, stranger in enumerate(strangers[100:]):
@@ -228,8 +228,8 @@ async def test_it_listens_where_the_coordinator_is_reached_or_it_is_told(
 ):
     opened = []
 
-    def noting(*arguments):
-        opened.append(DataPort(*arguments))
+    def noting(*arguments, **options):
+        opened.append(DataPort(*arguments, **options))
         return opened[-1]
 
     monkeypatch.setattr(_peers, "DataPort", noting)

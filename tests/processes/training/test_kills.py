@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
-from tests.processes.harness import Coordinator, Process, eventually, process_state
+from coordsvc.chaos.clock import until
+from tests.processes.harness import PATIENCE, Coordinator, Process, process_state
 
 WORKER = Path(__file__).parent / "digits_worker.py"
 pytestmark = pytest.mark.coordsvc(reconnect_grace=0.2, patience=120)
@@ -50,7 +51,11 @@ class Run:
         return [each.name.split()[0] for each in (self.home / "fired").iterdir()]
 
     async def await_kill(self):
-        (victim,) = eventually(lambda: [id_ for id_ in self.up if self.cluster[id_].returncode])
+        def dead():
+            return [task_id for task_id in self.up if self.cluster[task_id].returncode]
+
+        assert await until(dead, 2 * PATIENCE)
+        (victim,) = dead()
         assert await self.cluster[victim].wait() == -signal.SIGKILL, self.cluster[victim].output
         self.up.remove(victim)
         await self.cluster.wait_for(victim, state="lost")
