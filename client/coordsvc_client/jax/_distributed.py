@@ -232,6 +232,9 @@ def _shut_down(start: Future[None]) -> None:
 
     concurrent.futures.wait([start])  # JAX's start cannot be interrupted.
     jax.distributed.shutdown()
+    with suppress(AttributeError):  # JAX keeps these, and would build its next backend from them.
+        state = jax._src.distributed.global_state
+        state.process_id, state.num_processes, state.coordinator_address = 0, 1, None
     if start.exception() is None:
         clear_backends()  # They hold the devices, and Gloo's ports and threads.
 

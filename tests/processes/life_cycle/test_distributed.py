@@ -37,6 +37,7 @@ def test_both_clients_enter_sum_share_sigterm_and_leave_nothing_behind(start):
     assert workers[1].expect(r"JAX agreed to save; notice: (\w+)")[1] == "True"
     assert "Preempted" not in workers[0].succeeds()
     assert "Preempted" in workers[1].succeeds()
+    assert "process 0 of 1 has the sum 1" in workers[1].out  # After the block, it is on its own.
 
 
 def test_a_dead_peer_neither_holds_up_the_exit_nor_hides_the_error_and_all_restart(start):

@@ -114,6 +114,7 @@ async def awaiting():
         async with distributed(client):
             fork_a_loader()
             step_until_preempted(client)
+        add_up()
 
 
 def wait_inside():
