@@ -116,7 +116,7 @@ class Distributed:
                 if name in jax.config.values:
                     self._held.callback(jax.config.update, name, jax.config.values[name])
                     jax.config.update(name, value)
-            sigterm = SharedSigterm()
+            sigterm = SharedSigterm(lambda: client.preemption_notice is not None)
             self._held.callback(sigterm.close)
             if client.task_id == 0:
                 address = self._reserve_address()

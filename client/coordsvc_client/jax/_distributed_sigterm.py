@@ -22,11 +22,13 @@ _set = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
 class SharedSigterm:
     """Make it before JAX is initialized, and close it in the same thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_come: Callable[[], bool]) -> None:
+        """`has_come` tells of a notice that came earlier, which JAX must hear too."""
         self._python = python = signal.getsignal(signal.SIGTERM)
         self._before = _get(signal.SIGTERM)
         self._jax: int | None = None
         self._came = False
+        self._has_come = has_come
         self._both: Callable[[int, FrameType | None], None] | None = None
         if callable(python) and threading.current_thread() is threading.main_thread():
 
@@ -46,7 +48,7 @@ class SharedSigterm:
         self._jax = installed
         if callable(self._python):
             _set(signal.SIGTERM, self._before)
-            if self._came:
+            if self._came or self._has_come():
                 self._tell_jax()
 
     def close(self) -> None:

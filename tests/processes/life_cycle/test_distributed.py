@@ -97,7 +97,8 @@ def test_a_frozen_service_holds_up_the_exit_only_for_the_timeout(start):
 def test_cancelling_and_sigterm_in_the_other_orders(start):
     worker = start("other_orders", 0, num_tasks=1)
     worker.expect("cancelled; initialized: False")
-    worker.expect("JAX agreed to save; notice: True")
+    worker.expect("JAX heard a SIGTERM from before the block")
+    worker.expect(r"before the block\n(.*\n)*JAX agreed to save; notice: True")
     worker.expect("left a block with no handler of Python's")
     assert worker.wait() == -signal.SIGTERM
 

@@ -152,8 +152,13 @@ async def be_cancelled():
 
 
 def other_orders():
-    """JAX before the client, and then JAX with no handler of Python's."""
+    """SIGTERM before JAX, JAX before the client, and then JAX with no handler of Python's."""
     asyncio.run(be_cancelled())
+    with suppress(Preempted), connect_sync(job="early", preemption_signal="SIGTERM") as client:
+        signal.raise_signal(signal.SIGTERM)
+        with distributed(client):
+            step_until_preempted(client)
+        print("JAX heard a SIGTERM from before the block")
     with connect_sync(job="outer") as outer:
         with distributed(outer), suppress(Preempted):
             with connect_sync(preemption_signal="SIGTERM") as client:
