@@ -52,7 +52,7 @@ class Meeting:
             return [each for each in range(1, self._size) if each not in waiting]
 
         if await self._until_none(missing, timeout):
-            raise self._timeout({0, *waiting}, timeout)
+            raise self._timeout({0, *waiting}, await self._status(), timeout)
         self._guests = waiting
         Meeting._held_before += 1
         for ticket in waiting.values():
@@ -67,10 +67,10 @@ class Meeting:
                 kv.get(_ANSWERS + self._ticket, timeout=or_none(timeout))
             )
         except KeyTimeout:
-            arrived = set(await self._waiting())
-            if len(arrived) < self._size - 1 and _is_present(await self._status(), 0):
+            arrived, status = set(await self._waiting()), await self._status()
+            if len(arrived) < self._size - 1 and _is_present(status, 0):
                 arrived.add(0)  # It is silent until the others are all there.
-            raise self._timeout(arrived, timeout) from None
+            raise self._timeout(arrived, status, timeout) from None
         await resolved(kv.delete(key))
         if address == _REFUSED:
             raise InvalidRequest(_TOO_OLD)
@@ -130,20 +130,32 @@ class Meeting:
             pause = min(pause * 2, _LONGEST_PAUSE)
         return found
 
-    def _timeout(self, arrived: set[int], timeout: float) -> BarrierTimeout:
+    def _timeout(self, arrived: set[int], status: JobStatus, timeout: float) -> BarrierTimeout:
         missing = tuple(each for each in range(self._size) if each not in arrived)
+        remedy = (
+            "start them, or raise timeout. A restarted task gets in only when all the others have "
+            "restarted too"
+        )
+        if done := [each for each in missing if _state(status, each) == "done"]:
+            remedy = (
+                f"tasks {done!r:.200} have left as done, and no launcher restarts those. When one "
+                "task fails or is preempted, let every task exit with a failure"
+            )
         error = BarrierTimeout(
             f"jax.distributed needs all {self._size} tasks, and after {timeout:g} s it lacks "
-            f"{list(missing)!r:.200}; start them, or raise timeout. A restarted task gets in only "
-            "when all the others have restarted too"
+            f"{list(missing)!r:.200}; {remedy}"
         )
         error.missing, error.arrived = missing, tuple(sorted(arrived))
         return error
 
 
-def _is_present(status: JobStatus, task_id: int) -> bool:
+def _state(status: JobStatus, task_id: int) -> str | None:
     task = status.tasks.get(task_id)
-    return task is not None and task.state in ("synced", "unsynced")
+    return None if task is None else task.state
+
+
+def _is_present(status: JobStatus, task_id: int) -> bool:
+    return _state(status, task_id) in ("synced", "unsynced")
 
 
 def _is_live(status: JobStatus, ticket: str) -> bool:

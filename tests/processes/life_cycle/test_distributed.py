@@ -121,6 +121,21 @@ def test_a_missing_task_is_named_and_jax_is_left_as_it_was(coordinator, task_id)
     assert (dict(jax.config.values), signal.getsignal(signal.SIGTERM)) == before
 
 
+@pytest.mark.parametrize("task_id", [0, 1])
+def test_a_task_that_is_done_is_named_as_the_cause(coordinator, task_id):
+    from coordsvc_client.jax import distributed
+
+    job = {"address": coordinator.address, "job": "job", "num_tasks": 2}
+    with coordsvc_client.connect_sync(**job, task_id=1 - task_id):
+        pass
+    with (
+        coordsvc_client.connect_sync(**job, task_id=task_id) as client,
+        pytest.raises(BarrierTimeout, match=rf"tasks \[{1 - task_id}\] have left as done"),
+        distributed(client, timeout=0.05),
+    ):
+        pytest.fail("it entered alone")
+
+
 async def test_misuse_names_the_remedy(coordinator):
     from coordsvc_client.jax import distributed
 
