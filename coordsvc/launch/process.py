@@ -48,9 +48,9 @@ class WorkerProcess:
                 f"cannot run {command[0]!r}: {error.strerror}; {_remedy(command[0], error)}"
             ) from None
         prefix = f"[{label}] ".encode()
-        self._exit = _in_thread(self._process.wait)
+        self._exit = in_thread(self._process.wait)
         self._copies = [
-            _in_thread(partial(copy_lines, source, target, prefix, write))
+            in_thread(partial(copy_lines, source, target, prefix, write))
             for source, target in ((self._process.stdout, 1), (self._process.stderr, 2))
             if source is not None
         ]
@@ -127,7 +127,7 @@ def _remedy(program: str, error: OSError) -> str:
     return "give a program after --, as in: -- python train.py"
 
 
-def _in_thread(work: Callable[[], object]) -> asyncio.Future[None]:
+def in_thread(work: Callable[[], object]) -> asyncio.Future[None]:
     """Unlike the loop's executor, this has a thread for every worker, and never delays exit."""
     loop = asyncio.get_running_loop()
     finished: asyncio.Future[None] = loop.create_future()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import ray
 from ray.exceptions import RayActorError, RayError
 
 from coordsvc.launch.output import Write
-from coordsvc.launch.process import StartError, describe_exit
+from coordsvc.launch.process import StartError, describe_exit, in_thread
 from coordsvc.launch.ray_actor import CoordsvcWorker
 
 _log = logging.getLogger("coordsvc.launcher")
@@ -112,7 +113,11 @@ class RayWorker:
             ray.kill(self._actor)
 
     async def _copy_output(self, write: Write) -> None:
+        def write_all(pieces: list[tuple[int, bytes]]) -> None:
+            for target, lines in pieces:
+                write(target, lines)
+
         with suppress(RayError):
             while (pieces := await self._actor.read.remote()) is not None:
-                for target, lines in pieces:
-                    await asyncio.to_thread(write, target, lines)  # A full pipe blocks.
+                # A full pipe blocks, and reports to the coordinator need the loop's executor.
+                await asyncio.shield(in_thread(partial(write_all, pieces)))

@@ -1,0 +1,34 @@
+"""The launcher's side of Ray, with stand-ins for the cluster. Nothing here starts Ray."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import AsyncMock, Mock
+
+import pytest
+
+from tests.processes.harness import PATIENCE
+
+pytestmark = pytest.mark.jax
+
+
+async def test_output_that_nobody_reads_leaves_the_executor_free_for_reports():
+    from coordsvc.launch.ray_site import RayWorker
+
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPoolExecutor(1))
+    blocked, unblocked = asyncio.Event(), threading.Event()
+
+    def write(target, lines):
+        loop.call_soon_threadsafe(blocked.set)
+        unblocked.wait()
+
+    actor = Mock()
+    actor.read.remote = AsyncMock(side_effect=[[(1, b"a line\n")], None])
+    worker = RayWorker(actor, 1, write)
+    try:
+        await blocked.wait()
+        await asyncio.wait_for(asyncio.to_thread(int), PATIENCE)
+    finally:
+        unblocked.set()
+        await worker._copy
