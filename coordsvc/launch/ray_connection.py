@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from coordsvc.launch.process import StartError
-from coordsvc_client._address import parse_address
+from coordsvc_client._address import Address, parse_address
 from coordsvc_proto.checks import Invalid
 
 if TYPE_CHECKING:
@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 _RAY_PORT = 6379
 _KNOCK_TIMEOUT = 10.0
 _REMEDY = "give the address that `ray start --head` printed, and run this on a node of the cluster"
+
+# A process has one connection. If we made it, the last of the jobs that use it closes it.
+_sharers: set[object] = set()
+_sharing = threading.Lock()
 
 
 def parse_resources(text: str) -> dict[str, float]:
@@ -54,16 +58,34 @@ def ray_cluster(address: str, resources: Mapping[str, float]) -> Iterator["RaySi
     from coordsvc.launch.ray_site import RaySite
 
     with ExitStack() as stack:
-        if not ray.is_initialized():
-            if threading.current_thread() is threading.main_thread():
-                # Ray installs a handler of its own, and leaves it there.
-                handler = signal.getsignal(signal.SIGTERM)
-                stack.callback(signal.signal, signal.SIGTERM, handler or signal.SIG_DFL)
-            stack.callback(ray.shutdown)
-            try:
-                if head is not None:  # Ray itself would go on trying for minutes.
-                    socket.create_connection(head, _KNOCK_TIMEOUT).close()
-                ray.init(str(head or "auto"), logging_level=logging.ERROR, log_to_driver=False)
-            except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-                raise StartError(f"cannot join Ray at {address}: {error}; {_REMEDY}") from None
+        with _sharing:
+            if (must_join := not ray.is_initialized()) or _sharers:
+                _sharers.add(stack)
+                stack.callback(_leave, stack)
+            if must_join:
+                if threading.current_thread() is threading.main_thread():
+                    # Ray installs a handler of its own, and leaves it there.
+                    handler = signal.getsignal(signal.SIGTERM)
+                    stack.callback(signal.signal, signal.SIGTERM, handler or signal.SIG_DFL)
+                _join(address, head)
         yield RaySite(resources)
+
+
+def _join(address: str, head: Address | None) -> None:
+    import ray
+
+    try:
+        if head is not None:  # Ray itself would go on trying for minutes.
+            socket.create_connection(head, _KNOCK_TIMEOUT).close()
+        ray.init(str(head or "auto"), logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        raise StartError(f"cannot join Ray at {address}: {error}; {_REMEDY}") from None
+
+
+def _leave(sharer: object) -> None:
+    import ray
+
+    with _sharing:
+        _sharers.remove(sharer)
+        if not _sharers:
+            ray.shutdown()

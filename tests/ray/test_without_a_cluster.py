@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from unittest.mock import AsyncMock, Mock
 
 import pytest
@@ -32,3 +33,21 @@ async def test_output_that_nobody_reads_leaves_the_executor_free_for_reports():
     finally:
         unblocked.set()
         await worker._copy
+
+
+def test_the_last_of_two_jobs_closes_the_connection_that_they_share(monkeypatch):
+    import ray
+
+    from coordsvc.launch import ray_connection, ray_site
+
+    calls = []
+    monkeypatch.setattr(ray, "init", lambda *_, **__: calls.append("init"))
+    monkeypatch.setattr(ray, "shutdown", lambda: calls.append("shutdown"))
+    monkeypatch.setattr(ray, "is_initialized", lambda: calls[-1:] == ["init"])
+    monkeypatch.setattr(ray_site, "RaySite", Mock())
+    with ExitStack() as first:
+        first.enter_context(ray_connection.ray_cluster("auto", {}))
+        with ray_connection.ray_cluster("auto", {}):
+            first.close()
+            assert calls == ["init"]
+    assert calls == ["init", "shutdown"]
