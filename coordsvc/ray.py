@@ -31,8 +31,11 @@ def run(
     exit status, which is 0 exactly when the job has finished. It raises `InvalidRequest` for a bad
     argument, and another `CoordinationError` if the job cannot be started.
     """
-    if isinstance(command, str):
-        raise InvalidRequest("command must be a list of words, as in ['python', 'train.py']")
+    is_list = isinstance(command, Sequence) and not isinstance(command, str)
+    if not (is_list and all(isinstance(word, str | os.PathLike) for word in command)):
+        raise InvalidRequest("command must be a list of words, as in ['python', 'train.py', '10']")
+    if not isinstance(resources, Mapping | None):
+        raise InvalidRequest("resources must map names to amounts, as in {'CPU': 4, 'GPU': 1}")
     words = [f"-n={workers}", f"--ray={ray}"]
     if resources:
         entries = ",".join(f"{name}={amount}" for name, amount in resources.items())

@@ -198,6 +198,9 @@ def test_an_address_where_no_ray_listens(ray):
     ("arguments", "message"),
     [
         ({"command": "python train.py"}, "a list of words"),
+        ({"command": ["python", "train.py", "--steps", 10]}, "a list of words"),
+        ({"command": Path("train.py")}, "a list of words"),
+        ({"resources": "GPU=1"}, "must map names to amounts"),
         ({"command": []}, "no program was given"),
         ({"workers": 0}, "not a whole number"),
         ({"restarts": 3}, "unrecognized arguments: --restarts"),
