@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import gc
 import logging
 import math
 import os
@@ -237,6 +238,7 @@ def _shut_down(start: Future[None]) -> None:
         state.process_id, state.num_processes, state.coordinator_address = 0, 1, None
     if start.exception() is None:
         clear_backends()  # They hold the devices, and Gloo's ports and threads.
+        gc.collect()  # A backend and its devices refer to each other.
 
 
 def _disown() -> None:

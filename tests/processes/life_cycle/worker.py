@@ -1,7 +1,6 @@
 """A JAX process that plays the story that its argument names."""
 
 import asyncio
-import gc
 import itertools
 import os
 import signal
@@ -62,7 +61,6 @@ def counting_leaks():
         assert all(held) or not Path("/proc/self").exists(), held
 
     yield check_some_are_held
-    gc.collect()
     deadline = time.monotonic() + 30
     while True:  # gRPC closes its sockets in the background.
         sockets, threads = (now - then for now, then in zip(resources(), before, strict=True))
