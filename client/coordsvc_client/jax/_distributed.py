@@ -172,9 +172,11 @@ class Distributed:
                     await self._see_off(self._meeting, timeout)
             finally:
                 await self._stop(max(deadline - time.monotonic(), _BRIEFLY), error)
-            if self._client.task_id != 0:
-                with suppress(CoordinationError, TimeoutError):
+            with suppress(CoordinationError, TimeoutError):
+                if self._client.task_id != 0:
                     await self._bounded(self._meeting.say_goodbye, _BRIEFLY)
+                if self._start is not None and _is_normal(error):
+                    await self._bounded(self._meeting.share_any_notice, _BRIEFLY)
 
     async def _see_off(self, meeting: Meeting, timeout: float) -> None:
         """JAX aborts a process whose service goes away, so task 0 leaves last."""

@@ -19,6 +19,7 @@ from coordsvc_client.jax._runtime import resolved
 
 _TICKETS = "coordsvc.jax/distributed/ticket/"
 _ANSWERS = "coordsvc.jax/distributed/answer/"
+_PREEMPTED = "coordsvc.jax/distributed/preempted"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 _REFUSED = b""
 _TOO_OLD = (
@@ -54,6 +55,7 @@ class Meeting:
         if await self._until_none(missing, timeout):
             raise self._timeout({0, *waiting}, await self._status(), timeout)
         self._guests = waiting
+        await resolved(kv.delete(_PREEMPTED))
         Meeting._held_before += 1
         for ticket in waiting.values():
             await resolved(kv.set(_ANSWERS + ticket, address.encode(), overwrite=True))
@@ -76,6 +78,18 @@ class Meeting:
             raise InvalidRequest(_TOO_OLD)
         Meeting._held_before += 1
         return address.decode()
+
+    async def share_any_notice(self) -> None:
+        """A preempted task comes back only with all the others, so none may leave as done."""
+        client = self._client
+        if client.preemption_notice is not None:
+            # The status forgets the notice when this task restarts.
+            await resolved(client.kv.set(_PREEMPTED, b"", overwrite=True))
+            return
+        tasks = (await self._status()).tasks
+        noticed = any(tasks[each].has_preemption_notice for each in tasks if each < self._size)
+        if noticed or await resolved(client.kv.try_get(_PREEMPTED)) is not None:
+            client.notify_preemption()
 
     async def say_goodbye(self) -> None:
         for key in (f"{_TICKETS}{self._client.task_id}", _ANSWERS + self._ticket):

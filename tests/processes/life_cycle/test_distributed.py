@@ -35,8 +35,8 @@ def test_both_clients_enter_sum_share_sigterm_and_leave_nothing_behind(start):
     workers[1].signal(signal.SIGTERM)
     assert workers[0].expect(r"JAX agreed to save; notice: (\w+)")[1] == "False"
     assert workers[1].expect(r"JAX agreed to save; notice: (\w+)")[1] == "True"
-    assert "Preempted" not in workers[0].succeeds()
-    assert "Preempted" in workers[1].succeeds()
+    for worker in workers:  # Or the one that is restarted would wait for one that is done.
+        assert "Preempted" in worker.succeeds()
     assert "process 0 of 1 has the sum 1" in workers[1].out  # After the block, it is on its own.
 
 
