@@ -1,10 +1,7 @@
 """Listens, and ties the gRPC methods to the engine."""
 
 import asyncio
-import errno
-import ipaddress
 import logging
-import socket
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -15,6 +12,7 @@ from grpc_reflection.v1alpha import reflection
 
 from coordsvc.core import Refused, Timing
 from coordsvc.server.access import OPEN, Access, TokenCheck
+from coordsvc.server.addresses import ListenError, bind, bindable, from_here, is_exposed, resolved
 from coordsvc.server.engine import NotLeading
 from coordsvc.server.http import HttpServer
 from coordsvc.server.office import Office
@@ -24,7 +22,7 @@ from coordsvc.server.streams import Context
 from coordsvc.server.xla import JaxService, JaxSettings
 from coordsvc.store import MemoryStore, Store
 from coordsvc_client._address import Address
-from coordsvc_client._channel import HEALTH, resolve
+from coordsvc_client._channel import HEALTH
 from coordsvc_proto import admin, limits, wire
 from coordsvc_proto.checks import Invalid
 
@@ -34,10 +32,6 @@ _T = TypeVar("_T")
 DEFAULT_HEARTBEAT_TIMEOUT = 10.0
 _PENDING_STREAMS = 100_000
 _LONGEST_MS = 2**31 - 2
-
-
-class ListenError(Exception):
-    """The server cannot have its address. The message gives the cause and the remedy."""
 
 
 def run_event_loop(main: Coroutine[Any, Any, _T]) -> _T:
@@ -101,19 +95,19 @@ class Server:
         return self
 
     def _permitted(self, address: Address, flag: str) -> list[Address]:
-        numeric = _resolved(address, flag)
-        if _is_exposed(numeric) and not (self._access.is_guarded or self._access.insecure):
+        numeric = resolved(address, flag)
+        if is_exposed(numeric) and not (self._access.is_guarded or self._access.insecure):
             raise Invalid(
                 f"{flag} {address} would be open to anyone who can reach it; set COORDSVC_TOKEN, "
                 "give --token-file, give --tls-ca for mutual TLS, or accept that with --insecure"
             )
-        return _bindable(address, numeric)
+        return bindable(address, numeric)
 
     def _permitted_for_jax(self) -> list[Address]:
         if (address := self.jax_address) is None:
             return []
-        numeric = _resolved(address, "--jax-listen")
-        if _is_exposed(numeric) and not (self._access.is_mutual or self._access.insecure):
+        numeric = resolved(address, "--jax-listen")
+        if is_exposed(numeric) and not (self._access.is_mutual or self._access.insecure):
             raise Invalid(
                 f"--jax-listen {address} would be open to anyone who can reach it, since JAX sends "
                 "no token; give --tls-ca for mutual TLS, or accept that with serve's --insecure"
@@ -121,12 +115,12 @@ class Server:
         others = (self.address, self._http_listen)
         if address.port and any(each and each.port == address.port for each in others):
             raise ListenError("--jax-listen has the port of another flag; give each its own")
-        return _bindable(address, numeric)
+        return bindable(address, numeric)
 
     def _warn_if_exposed(self, address: Address, numeric: list[Address], what: str) -> None:
-        if _is_exposed(numeric) and not self._access.is_guarded:
+        if is_exposed(numeric) and not self._access.is_guarded:
             _log.warning("anyone who can reach %s can %s", address, what)
-        elif _is_exposed(numeric) and self._access.tls is None:
+        elif is_exposed(numeric) and self._access.tls is None:
             _log.warning("%s has no TLS, so whoever sees its traffic can read the token", address)
 
     async def _serve_grpc(self, numeric: list[Address], stack: AsyncExitStack) -> None:
@@ -137,7 +131,7 @@ class Server:
             interceptors=checks if self._access.token else None, options=options
         )
         self._add_services()
-        self.address = _bind(self._grpc, self._access, self.address, numeric)
+        self.address = bind(self._grpc, self._access, self.address, numeric)
         self._ports.add(self.address.port)
         await self._grpc.start()
         stack.push_async_callback(self._grpc.stop, None)
@@ -149,14 +143,14 @@ class Server:
         mutual = self._access.is_mutual
         server = grpc.aio.server(options=self._options())
         self._jax.add_to(server, self._strangers.vouch_for if mutual else lambda _: None)
-        address = _bind(server, self._access if mutual else OPEN, self.jax_address, numeric)
+        address = bind(server, self._access if mutual else OPEN, self.jax_address, numeric)
         self.jax_address = address
         if mutual:
             self._ports.add(address.port)
         await server.start()
         stack.push_async_callback(server.stop, None)
         _log.info("JAX's protocol is at %s, for job %r", address, self._jax.settings.job)
-        if _is_exposed(numeric) and not mutual:
+        if is_exposed(numeric) and not mutual:
             _log.warning("anyone who can reach %s can join, read and end that job", address)
 
     async def _serve_http(self, address: Address, stack: AsyncExitStack) -> None:
@@ -179,11 +173,11 @@ class Server:
     @property
     def local_address(self) -> Address:
         """Where a client on this machine reaches it."""
-        return _from_here(self.address)
+        return from_here(self.address)
 
     @property
     def local_jax_address(self) -> Address | None:
-        return self.jax_address and _from_here(self.jax_address)
+        return self.jax_address and from_here(self.jax_address)
 
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
@@ -260,52 +254,5 @@ class Server:
         return wire.serialize(reply)
 
 
-def _bind(
-    server: grpc.aio.Server, access: Access, address: Address, numeric: list[Address]
-) -> Address:
-    port = address.port
-    try:
-        for each in numeric:
-            port = access.add_port(server, str(each._replace(port=port)))
-    except RuntimeError:
-        raise ListenError(f"cannot listen on {address}; choose another address") from None
-    return address._replace(port=port)
-
-
-def _from_here(address: Address) -> Address:
-    loopback = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-    return address._replace(host=loopback.get(address.host, address.host))
-
-
 def _milliseconds(seconds: float) -> int:
     return max(1, round(min(seconds * 1000, _LONGEST_MS)))
-
-
-def _is_exposed(numeric: list[Address]) -> bool:
-    return not all(ipaddress.ip_address(each.host).is_loopback for each in numeric)
-
-
-def _resolved(address: Address, flag: str) -> list[Address]:
-    try:
-        return resolve(address)
-    except OSError as error:
-        raise ListenError(f"cannot resolve {address.host}: {error}; check {flag}") from None
-
-
-def _bindable(address: Address, candidates: list[Address]) -> list[Address]:
-    """The numeric addresses to bind. gRPC would not say why it cannot, or settle for some."""
-    usable, reason = [], ""
-    for each in candidates:
-        family = socket.AF_INET6 if ":" in each.host else socket.AF_INET
-        try:
-            socket.create_server(each, family=family).close()
-            usable.append(each)
-        except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                raise ListenError(
-                    f"{address} is already in use; stop what listens there, or choose another port"
-                ) from None
-            reason = str(error.strerror).partition(" (")[0]
-    if not usable:
-        raise ListenError(f"cannot listen on {address}: {reason}; choose another address")
-    return usable
