@@ -71,7 +71,7 @@ class SqliteStore(Store):
         self._check_log()
         self._create_file()
         try:
-            database = sqlite3.connect(self._path, _LOCK_PATIENCE, isolation_level=None)
+            database = sqlite3.connect(self._path, timeout=_LOCK_PATIENCE, isolation_level=None)
             self._database = database
             # The lock is then held until the process ends, and the log needs no shared memory.
             database.execute("PRAGMA locking_mode = EXCLUSIVE")
