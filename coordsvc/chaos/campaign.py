@@ -17,7 +17,6 @@ from coordsvc.chaos.worker import Worker
 from coordsvc.launch import Plan, StartError
 from coordsvc.launch.process import describe_exit
 from coordsvc.launch.restarts import Restarts
-from coordsvc.text import printable
 
 _CHECK_INTERVAL = 0.2
 _LINES_SHOWN = 15
@@ -106,13 +105,11 @@ class Campaign:
             # Or a later fault could hide a hang, by restarting those who hang.
             if count % terms.recover_every == 0:
                 if not await self._recovers():
-                    self._note_those_who_linger()
                     return
                 self._history.calm_since = None
         self._history.must_finish = terms.must_finish
         self._say("no more faults; waiting for " + ("the end" if terms.must_finish else "progress"))
-        if not await self._recovers():
-            self._note_those_who_linger()
+        await self._recovers()
 
     def _note_those_who_linger(self) -> None:
         if self._history.job_state == "finished":
@@ -140,6 +137,7 @@ class Campaign:
             if history.must_finish and (now := _headway(history.operations[since:])) > furthest:
                 deadline, furthest = clock() + self._terms.patience, now
             await asyncio.sleep(_CHECK_INTERVAL)
+        self._note_those_who_linger()
         return False
 
     async def _follow_the_job(self) -> None:
@@ -171,7 +169,7 @@ class Campaign:
             assert worker.returncode is not None
             last_lines = worker.output.strip().splitlines()[-_LINES_SHOWN:]
             for line in last_lines:
-                self._say(f"[task {worker.task}] {printable(line)}")
+                self._say(f"[task {worker.task}] {line}")
             remedy = (
                 "make it run under coordsvc run first"
                 if worker.connection or worker.returncode

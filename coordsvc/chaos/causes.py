@@ -20,12 +20,7 @@ _LOG_DELAY = 1.0
 def left_out_without_cause(history: History) -> Iterator[str]:
     causes, checked = _Causes(history), set()
     for each in history.operations:
-        if each.round is not None:
-            number, departed = each.round.number - 1, each.round.departed
-        elif each.release is not None and each.use is not None:
-            number, departed = each.use[0], each.release.departed
-        else:
-            continue
+        number, departed = each.departures
         for task in departed:
             if (key := (number, task, each.kind, each.use)) not in checked:
                 checked.add(key)

@@ -74,6 +74,15 @@ class Operation:
         return math.inf if self.end is None else self.end
 
     @property
+    def departures(self) -> tuple[int, tuple[int, ...]]:
+        """A round, and those of its members that this call's answer was without."""
+        if self.round is not None:
+            return self.round.number - 1, self.round.departed
+        if self.release is not None and self.use is not None:
+            return self.use[0], self.release.departed
+        return 0, ()
+
+    @property
     def left_as_done(self) -> bool:
         return (self.kind, self.name, self.outcome) == ("leave", "done", OK)
 

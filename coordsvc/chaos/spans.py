@@ -69,12 +69,9 @@ def _left_out(history: History) -> dict[tuple[int, int], float]:
         if index and event.event in ("lost", "dropped_out") and event.task is not None:
             found.setdefault((event.task, starts[index - 1][1].number), event.time)
     for each in history.operations:
-        if each.round is not None:
-            number, departed = each.round.number - 1, each.round.departed
-        elif each.kind == "barrier" and each.release and each.use:
-            number, departed = each.use[0], each.release.departed
-        else:
+        if each.kind == "side":  # Its absentees may have left a later round.
             continue
+        number, departed = each.departures
         for task in departed:
             found[task, number] = min(each.ended, found.get((task, number), math.inf))
     return found

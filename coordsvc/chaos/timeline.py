@@ -28,7 +28,7 @@ def write_timeline(
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     # With no < in it, no text can end the element.
-    data = json.dumps(_data(history, figures), separators=(",", ":")).replace("<", "\\u003c")
+    data = json.dumps(_data(history), separators=(",", ":")).replace("<", "\\u003c")
     legend = [tag("span", tag("i", class_=name), name) for name in (*_STATES, "fault")]
     page = tag(
         "html",
@@ -67,7 +67,7 @@ _HINT = (
 )
 
 
-def _data(history: History, figures: Figures) -> dict[str, Any]:
+def _data(history: History) -> dict[str, Any]:
     end = history.stopped_at or max((each.end or 0 for each in history.operations), default=1.0)
     rows = spans(history, end)
     if sum(map(len, rows.values())) > _MOST_SPANS:
@@ -112,7 +112,7 @@ def _data(history: History, figures: Figures) -> dict[str, Any]:
         ],
         "faults": [
             (_ms(fault.start), _ms(fault.end or end), fault.kind, fault.tasks, text(str(fault)))
-            for fault in (cost.fault for cost in figures.costs)
+            for fault in history.faults
             if fault.fired
         ],
         "events": sorted((_ms(each.time), text(each.message)) for each in history.events),

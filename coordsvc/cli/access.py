@@ -101,13 +101,14 @@ def _environment(arguments: argparse.Namespace) -> Environment:
 
 
 def _checked(access: Access) -> Access:
-    if access.tls is not None and access.tls.cert is None:
+    if access.tls is None:
+        return access
+    if access.tls.cert is None:
         raise Invalid(
             "with TLS the coordinator needs a certificate; give --tls-cert and --tls-key, "
             "or unset the COORDSVC_TLS_ variables"
         )
-    if access.tls is not None and access.tls.cert is not None:
-        _check_key(access.tls.cert)
+    _check_key(access.tls.cert)
     return access
 
 

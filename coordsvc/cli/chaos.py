@@ -140,7 +140,7 @@ async def _run(rig: Rig, campaign: Campaign) -> int | None:
 
 
 def _conclude(verdict: Verdict, directory: Path | None, as_json: bool) -> int:
-    report = json.dumps(verdict.as_json()).replace("\x7f", "\\u007f")
+    report = json.dumps(verdict.as_json())
     lines = [verdict.headline, *verdict.findings()]
     if directory is not None:
         (directory / "verdict.json").write_text(report + "\n")
@@ -158,7 +158,7 @@ def _conclude(verdict: Verdict, directory: Path | None, as_json: bool) -> int:
 
 
 def _plan(arguments: argparse.Namespace) -> Plan:
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    command = options.program(arguments)
     if not command or not arguments.workers:
         raise Invalid("give -n and a program, as in: coordsvc chaos -n 4 -- python train.py")
     checks.count(workers := arguments.workers, "-n", "MAX_TASKS")

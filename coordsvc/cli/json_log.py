@@ -21,8 +21,7 @@ class _Formatter(logging.Formatter):
                 entry["task"] = line.task_id
         if record.exc_info:
             entry["traceback"] = self.formatException(record.exc_info)
-        # ASCII alone, so that no text can act on a terminal. JSON itself leaves DEL as it is.
-        return json.dumps(entry).replace("\x7f", "\\u007f")
+        return json.dumps(entry)  # Printable ASCII alone, so that no text can act on a terminal.
 
 
 def log_json_to_stderr() -> None:

@@ -52,6 +52,12 @@ def whole_number(lowest: int) -> Callable[[str], int]:
     return parse
 
 
+def program(arguments: argparse.Namespace) -> list[str]:
+    """The workers' command. argparse leaves the -- before it."""
+    words: list[str] = arguments.command
+    return words[1:] if words[:1] == ["--"] else words
+
+
 def add_address(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--address", help=f"the coordinator (default: COORDSVC_ADDRESS, or {DEFAULT_ADDRESS})"

@@ -115,7 +115,7 @@ def _announce(plan: Plan, address: str, access_flags: list[str]) -> None:
 
 
 def _plan(arguments: argparse.Namespace) -> Plan:
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    command = options.program(arguments)
     if not command:
         raise Invalid("no program was given; add one, as in: coordsvc run -n 4 -- python train.py")
     task_ids = range(arguments.first_task, arguments.first_task + arguments.workers)

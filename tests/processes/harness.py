@@ -145,11 +145,6 @@ class Coordinator(Questions):
         super().__init__(process.expect(r"listening on (\S+)\n")[1])
         self.process = process
 
-    def resident_kib(self):
-        with suppress(OSError):
-            return int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]) * 4
-        return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(self.process.pid)]))
-
 
 def status_at(address, job):
     try:

@@ -71,9 +71,8 @@ class DataPort:
                 f"cannot listen for other workers on {host!r} ({error}); "
                 "set data_host to an address of this machine, with no port"
             ) from None
-        self.endpoint = Endpoint(task_id, *self._listener.getsockname()[:2])._replace(
-            fingerprint=fingerprint
-        )
+        bound = self._listener.getsockname()
+        self.endpoint = Endpoint(task_id, bound[0], bound[1], fingerprint)
         if self.endpoint.host in ("0.0.0.0", "::"):
             self._listener.close()
             raise InvalidRequest(
