@@ -8,9 +8,7 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
-from queue import SimpleQueue
-from typing import Any
+from collections.abc import Callable
 
 import grpc
 
@@ -22,12 +20,11 @@ from coordsvc_client._denial import why_denied
 from coordsvc_client._lookout import Lookout
 from coordsvc_client._retry import Outage
 from coordsvc_client._session import Session
-from coordsvc_proto import wire
-from coordsvc_proto.messages import ClientFrame, Error, ErrorCode, Hello, ServerFrame
+from coordsvc_client._stream import Stream
+from coordsvc_proto.messages import Error, ErrorCode
 
 _log = logging.getLogger("coordsvc_client")
 
-_BATCH_BYTES = 1 << 20
 _QUIET_OUTAGE = 5.0
 _FINAL_CODES = {
     grpc.StatusCode.UNIMPLEMENTED: (ErrorCode.UNAVAILABLE, "is no coordinator; check the address"),
@@ -56,7 +53,7 @@ class GrpcTransport:
         """Cuts short the pause between two attempts."""
         self._lookout = Lookout(credentials, self._on_takeover)
         self._new_leader: Address | None = None
-        self._stream: _Stream | None = None
+        self._stream: Stream | None = None
         self._on_closed: list[Callable[[], None]] | None = None
         """Who waits for the thread to end, while it runs."""
         self._last_failure = "not tried yet"
@@ -174,7 +171,8 @@ class GrpcTransport:
                 return False
             _process.note_peer(numeric)
             self._session.local_host = local_host(numeric) or self._session.local_host
-            stream = self._stream = _Stream(self._session, named, numeric, self._credentials)
+            channel = open_channel(named, numeric, self._credentials.tls)
+            stream = self._stream = Stream(self._session, named, channel, self._credentials)
         others = set(self._addresses) - {named}
         code, details = stream.run(timeout, lambda: self._lookout.watch_only(others))
         reached = self._session.welcome is not None
@@ -191,86 +189,3 @@ class GrpcTransport:
             # It may be standing by, and take over while an attempt waits for a silent one.
             self._lookout.watch_only(self._addresses)
         return stream.welcomed
-
-
-class _Stream:
-    def __init__(
-        self,
-        session: Session,
-        named: Address,
-        numeric: Address,
-        credentials: Credentials,
-    ) -> None:
-        self.named = named
-        self.welcomed = False
-        self._session = session
-        self._open = True
-        # The sender of a dead stream may outlive it, and must not take the next one's calls.
-        self._sending = threading.Lock()
-        self._wakes: SimpleQueue[None] = SimpleQueue()
-        session.wake = self._wake
-        self._channel = open_channel(named, numeric, credentials.tls)
-        method: Any = self._channel.stream_stream(f"/{wire.SERVICE}/Session")
-        self._call: Any = method(
-            self._batches(session.stream_opened()), metadata=credentials.metadata
-        )
-
-    def cancel(self) -> None:
-        if (call := self._call) is not None:
-            call.cancel()
-
-    def run(
-        self, welcome_timeout: float, on_welcome: Callable[[], None]
-    ) -> tuple[grpc.StatusCode, str]:
-        watchdog = threading.Timer(welcome_timeout, self.cancel)
-        watchdog.daemon = True
-        watchdog.start()
-        try:
-            for batch in self._call:
-                for raw in wire.server_frames(batch):
-                    if raw.WhichOneof("body") is None and not any(raw.call_ids):
-                        continue  # News from a later revision, which no call waits for.
-                    frame = wire.decode(ServerFrame, raw)
-                    for call_id in frame.call_ids:
-                        self._session.receive(call_id, frame.body, frame.mark)
-                if self._session.ended is not None:
-                    break
-                if not self.welcomed and self._session.connected:
-                    self.welcomed = True
-                    watchdog.cancel()
-                    on_welcome()
-        except grpc.RpcError as failure:
-            failure.__traceback__ = None  # It is the call itself, which this would keep alive.
-            return failure.code(), str(failure.details())
-        finally:
-            watchdog.cancel()
-            with self._sending:
-                self._open = False
-                self._session.stream_closed()
-            self._wake()
-            self._channel.close()
-            # The call's finalizer takes a lock. Left until the interpreter exits, it would hang
-            # if one of gRPC's threads had been stopped while holding that.
-            self._call = None
-        return grpc.StatusCode.OK, "the stream ended"
-
-    def _wake(self) -> None:
-        if self._wakes.empty():  # Reports go on through an outage, and must not pile up here.
-            self._wakes.put(None)
-
-    def _batches(self, hello: Hello) -> Iterator[bytes]:
-        """gRPC pulls from this only when it can send, so a stalled stream queues nothing here."""
-        yield wire.batch_entry(wire.serialize(ClientFrame(0, hello)))
-        while self._open:
-            self._wakes.get()
-            while batch := self._next_batch():
-                yield batch
-
-    def _next_batch(self) -> bytes:
-        entries: list[bytes] = []
-        size = 0
-        with self._sending:
-            while self._open and size < _BATCH_BYTES and (call := self._session.next_call()):
-                entries.append(wire.batch_entry(wire.serialize(ClientFrame(0, call))))
-                size += len(entries[-1])
-        return b"".join(entries)
