@@ -22,6 +22,7 @@ from coordsvc_proto.messages import (
     BeginLoop,
     Error,
     ErrorCode,
+    Request,
     SetupBarrier,
     SideBarrier,
     WaitDeparture,
@@ -40,6 +41,23 @@ class Barriers:
         self.roll_calls = RollCalls(self._context)
         self._departures = DepartureWatches(self._context)
         self.begin_loop = BeginLoopBarrier(self._context)
+
+    def take_routine(self, calls: list[OpenCall], request: Request) -> list[OpenCall]:
+        """A short cut for most arrivals of a healthy job. Returns the calls that it has left."""
+        routine, others = [], []
+        for call in calls:
+            client = call.client
+            if client.synced_since is None or client.wait is not None or client.notified:
+                others.append(call)
+            else:
+                routine.append(call)
+        if routine and isinstance(request, Barrier) and self.in_round.is_routine(request):
+            self.in_round.arrive_together(routine, request)
+        elif routine and isinstance(request, BeginLoop):
+            self.begin_loop.arrive_together(routine, request)
+        else:
+            return calls
+        return others
 
     def arrive(self, call: OpenCall, request: BarrierRequest) -> None:
         client = call.client

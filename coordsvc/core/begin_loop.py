@@ -30,25 +30,39 @@ class BeginLoopBarrier(QuorumGathering):
         if self._is_stale(request):
             self.context.ledger.reply([call], StepStale(self.context.roster.round.number))
             return
+        if client.synced:
+            self.arrive_together([call], request)
+            return
         self.add(call)
         client.wait = call
         self._requests[client.id] = request
-        if not client.synced:
-            if client.admitting_call:  # A resent call may have done some of its waiting synced.
-                call.waited = min(call.waited, call.arrived - self._quorum_wait_began(client))
-            self.limit(call, request.quorum_timeout)
-            return
-        client.quorum_wait_began = None
-        self.synced_waits[client.id] = call
+        if client.admitting_call:  # A resent call may have done some of its waiting synced.
+            call.waited = min(call.waited, call.arrived - self._quorum_wait_began(client))
+        self.limit(call, request.quorum_timeout)
+
+    def arrive_together(self, calls: list[OpenCall], request: BeginLoop) -> None:
+        """For synced tasks that wait nowhere, and are not due to leave."""
+        self.add(*calls)
+        for call in calls:
+            client = call.client
+            client.wait = self.synced_waits[client.id] = call
+            client.quorum_wait_began = None
+            self._requests[client.id] = request
+            if request.quorum_timeout is not None:
+                self._unlimited[client.id] = call
         if request.step is not None:
-            self._synced_steps[request.step] += 1
-        if request.quorum_timeout is not None:
-            self._unlimited[client.id] = call
+            self._synced_steps[request.step] += len(calls)
 
     def remove(self, call: OpenCall) -> None:
         super().remove(call)
         self._unlist_synced(call.client.id)
         del self._requests[call.client.id]
+
+    def vacate(self) -> list[OpenCall]:
+        for table in (self.synced_waits, self._requests, self._synced_steps, self._unlimited):
+            table.clear()
+        self._time_stragglers(False)
+        return super().vacate()
 
     def on_drop(self, client: Client) -> None:
         """A task that drops out while it waits here goes on waiting, to be admitted again."""
@@ -174,13 +188,13 @@ class BeginLoopBarrier(QuorumGathering):
     def _release(self) -> None:
         roster, ledger = self.context.roster, self.context.ledger
         staying = list(self.synced_waits.values())
-        joining = [call for call in self.waits.values() if not call.client.synced]
+        joining = [call for call in self.waits.values() if call.client.synced_since is None]
         news = self._next_round(joining)
         members = (roster.round.members - news.departed) | news.joined
         self._log_round(news, members)
         self.note_release("begin_loop", rejoined=len(joining) if roster.round.number else 0)
         note_lateness(staying, ends_round=True)
-        for call in self.waits.values():
+        for call in self.vacate():
             call.client.quorum_wait_began = None
         for call in joining:
             roster.admit(call.client, call.id)
@@ -211,7 +225,7 @@ class BeginLoopBarrier(QuorumGathering):
             joined=TaskSet.of(call.client.id for call in joining),
             departed=roster.departed(),
             sole_source=sole_source,
-            preempted=TaskSet.of(id_ for id_, call in self.waits.items() if call.client.notified),
+            preempted=TaskSet.of([id_ for id_, call in self.waits.items() if call.client.notified]),
             rolled_back_from=last.highest_step if rolled_back else None,
             metadata={c.client.id: c.client.metadata for c in joining if c.client.metadata},
         )

@@ -1,38 +1,28 @@
 """Takes each call of a connected client to the part of the job that answers it."""
 
-from coordsvc.core.client import Client, OpenCall, Refusal
+from coordsvc.core.client import OpenCall, Refusal
 from coordsvc.core.job import CANCELLED_ITS_WAIT, Job
 from coordsvc.core.local import SignOff, StandingGetKey
 from coordsvc.core.reports import Reports
 from coordsvc.core.status import job_status
-from coordsvc_proto import checks, limits
+from coordsvc_proto import limits
 from coordsvc_proto import messages as m
 from coordsvc_proto.checks import Invalid
 
 _CANCELLED = m.Error(m.ErrorCode.CANCELLED, "the caller cancelled this wait")
 
 
-def handle_call(job: Job, client: Client, message: m.Call) -> None:
-    ledger = job.ledger
-    ledger.acknowledge(client, message.acks)
-    call = OpenCall(client, message.id, job.scope.world.now, message.waited)
-    if message.id in client.calls:
-        return
-    if (kept := client.answers.get(message.id)) is not None:
-        ledger.reply([call], kept.record.answer)
-        return
-    try:
-        checks.within(
-            "MAX_OPEN_CALLS",
-            len(client.calls) + len(client.answers) + 1,
-            f"the number of unacknowledged calls of {client}",
-            "list the answers received in acks",
-        )
-        _dispatch(job, call, message.request)
-    except Refusal as refused:
-        ledger.reply([call], refused.error)
-    except Invalid as invalid:
-        ledger.reply([call], m.Error(m.ErrorCode.INVALID_REQUEST, str(invalid)))
+def carry_out(job: Job, calls: list[OpenCall], request: m.Request) -> None:
+    """They are new, from different clients, and more than one only if they are `Arrivals`."""
+    if not job.over:
+        calls = job.barriers.take_routine(calls, request)
+    for call in calls:
+        try:
+            _dispatch(job, call, request)
+        except Refusal as refused:
+            job.ledger.reply([call], refused.error)
+        except Invalid as invalid:
+            job.ledger.reply([call], m.Error(m.ErrorCode.INVALID_REQUEST, str(invalid)))
 
 
 def _dispatch(job: Job, call: OpenCall, request: m.Request) -> None:

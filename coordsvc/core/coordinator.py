@@ -1,12 +1,21 @@
 """The jobs of one coordinator, and the door through which every event comes."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
-from coordsvc.core.calls import handle_call
-from coordsvc.core.client import Client, Refusal
+from coordsvc.core.calls import carry_out
+from coordsvc.core.client import Client, OpenCall, Refusal
 from coordsvc.core.effects import Effects, Refused, Send, Write
-from coordsvc.core.events import Disconnected, Event, Link, Malformed, Received, StreamClosed, Tick
+from coordsvc.core.events import (
+    Arrivals,
+    Disconnected,
+    Event,
+    Link,
+    Malformed,
+    Received,
+    StreamClosed,
+    Tick,
+)
 from coordsvc.core.job import Job
 from coordsvc.core.records import JobRecord, Record
 from coordsvc.core.recovery import restore_job
@@ -14,7 +23,7 @@ from coordsvc.core.status import Census, job_status, job_summary, take_census
 from coordsvc.core.timing import Timing
 from coordsvc.core.world import Scope, World
 from coordsvc_proto import admin, checks
-from coordsvc_proto.messages import Call, Done, Error, ErrorCode, Hello
+from coordsvc_proto.messages import Call, Done, Error, ErrorCode, Hello, Request
 
 
 class Coordinator:
@@ -52,11 +61,11 @@ class Coordinator:
                 timer.fire()
             self._settle()
         match event:
+            case Arrivals():
+                self._on_calls(event.stream, event.request, event.calls)
             case Received(link, Call() as call):
-                if (found := self._client_at(link)) is not None:
-                    handle_call(*found, call)
-                else:
-                    self._reject(link, "this slot is not connected; send Hello first")
+                numbers = (call.id, call.acks, call.waited)
+                self._on_calls(link.stream, call.request, {link.slot: numbers})
             case Received(link, Hello() as hello):
                 self._on_hello(link, hello)
             case Malformed():
@@ -64,8 +73,8 @@ class Coordinator:
             case Disconnected(link):
                 self._disconnect(link)
             case StreamClosed(stream):
-                for link in world.links.on_stream(stream):
-                    self._disconnect(link)
+                for slot in list(world.links.on_stream(stream)):
+                    self._disconnect(Link(stream, slot))
             case Received() | Tick():
                 pass
             case _:
@@ -88,10 +97,26 @@ class Coordinator:
     def _client_at(self, link: Link) -> tuple[Job, Client] | None:
         if (found := self._world.links.get(link)) is None:
             return None
-        name, client_id = found
+        name, client = found
         self._world.unsettled_jobs[name] = None
-        job = self._jobs[name]
-        return job, job.roster.clients[client_id]
+        return self._jobs[name], client
+
+    def _on_calls(
+        self, stream: int, request: Request, calls: dict[int, tuple[int, Sequence[int], float]]
+    ) -> None:
+        seats, now = self._world.links.on_stream(stream), self._world.now
+        by_job: dict[str, list[OpenCall]] = {}
+        for slot, (call_id, acks, waited) in calls.items():
+            if (seat := seats.get(slot)) is None:
+                self._reject(Link(stream, slot), "this slot is not connected; send Hello first")
+                continue
+            name, client = seat
+            call = OpenCall(client, call_id, now, waited)
+            if self._jobs[name].ledger.is_new(call, acks):
+                by_job.setdefault(name, []).append(call)
+        for name, new_calls in by_job.items():
+            self._world.unsettled_jobs[name] = None
+            carry_out(self._jobs[name], new_calls, request)
 
     def _on_hello(self, link: Link, hello: Hello) -> None:
         if self._world.links.get(link) is not None:

@@ -1,9 +1,10 @@
 """What can happen to a coordinator. Operators' commands are in `coordsvc_proto.admin`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from coordsvc_proto.messages import Call, Hello
+from coordsvc_proto.messages import Barrier, BeginLoop, Call, Hello
 
 
 class Link(NamedTuple):
@@ -17,6 +18,19 @@ class Link(NamedTuple):
 class Received:
     link: Link
     message: Hello | Call
+
+
+@dataclass(frozen=True, slots=True)
+class Arrivals:
+    """Calls that make the same request, from different slots of one stream.
+
+    They mean what a `Received` for each would, and share its costs.
+    """
+
+    stream: int
+    request: Barrier | BeginLoop
+    calls: dict[int, tuple[int, Sequence[int], float]]
+    """The id, the acks and `waited`, by slot."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,4 +60,4 @@ class Tick:
     """Time has passed, and nothing else."""
 
 
-Event = Received | Malformed | Disconnected | StreamClosed | Tick
+Event = Received | Arrivals | Malformed | Disconnected | StreamClosed | Tick

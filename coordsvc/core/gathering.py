@@ -58,22 +58,40 @@ class Gathering(ABC):
         if client.id in self.waits:
             raise checks.Invalid(f"{client} already waits at {self.name!r}; let that call end")
 
-    def add(self, call: OpenCall) -> None:
-        self.context.ledger.park(call, self)
-        if not self.waits:
+    def add(self, *calls: OpenCall) -> None:
+        waits, park = self.waits, self.context.ledger.park
+        if not waits:
             self._remind_later()
-        self.waits[call.client.id] = call
+        for call in calls:
+            park(call, self)
+            waits[call.client.id] = call
+            # A task that tries again after its timeout is already listed as arrived.
+            if self._last_timeout and call.client.id not in self._last_timeout[0].arrived:
+                self._last_timeout = None
         self.context.unsettled[self] = None
-        # A task that tries again after its timeout is already listed as arrived.
-        if self._last_timeout and call.client.id not in self._last_timeout[0].arrived:
-            self._last_timeout = None
 
     def remove(self, call: OpenCall) -> None:
         del self.waits[call.client.id]
         self.overdue.pop(call.client.id, None)
-        if not self.waits and self._reminder is not None:
-            self._reminder.cancel()
+        if not self.waits:
+            self.on_empty()
         self.touch()
+
+    def vacate(self) -> list[OpenCall]:
+        """Does what `remove` would for every call, in one go. The caller must answer them."""
+        calls = list(self.waits.values())
+        for call in calls:
+            call.place = None
+        self.waits.clear()
+        self.overdue.clear()
+        self._last_timeout = None
+        self.on_empty()
+        return calls
+
+    def on_empty(self) -> None:
+        """Its last call has gone."""
+        if self._reminder is not None:
+            self._reminder.cancel()
 
     def limit(self, call: OpenCall, timeout: float | None) -> None:
         def expire() -> None:

@@ -35,6 +35,23 @@ class InRoundBarriers:
         if not call.threaded:
             client.wait = call
 
+    def arrive_together(self, calls: list[OpenCall], request: Barrier) -> None:
+        """For synced tasks that wait nowhere, and a request for which `is_routine` holds."""
+        key = (request.name, None)
+        (self.open.get(key) or _Use(self, key, request)).add(*calls)
+        for call in calls:
+            call.client.wait = call
+
+    def is_routine(self, request: Barrier) -> bool:
+        """It is for all tasks, has nothing to put on the ballot, and cannot be refused."""
+        return (
+            request.tasks is None
+            and request.payload is None
+            and not request.votes_no
+            and request.round == self.context.roster.round.number
+            and not self.missed
+        )
+
     def on_round_start(self) -> None:
         self.missed.clear()
         for use in self.open.values():  # Only threaded calls outlast a round.
@@ -78,17 +95,24 @@ class _Use(Gathering):
         if self._tasks is not None:
             self._awaited = len(self.context.roster.synced_among(self._tasks))
 
-    def add(self, call: OpenCall) -> None:
-        super().add(call)
-        self._barriers.waiting += not call.threaded
+    def add(self, *calls: OpenCall) -> None:
+        super().add(*calls)
+        self._barriers.waiting += len([call for call in calls if not call.threaded])
 
     def remove(self, call: OpenCall) -> None:
         super().remove(call)
         self._barriers.waiting -= not call.threaded
         self.ballot.withdraw(call.client.id)
-        if not self.waits:
-            self._timer.cancel()
-            del self._barriers.open[self._key]
+
+    def vacate(self) -> list[OpenCall]:
+        calls = super().vacate()
+        self._barriers.waiting -= len([call for call in calls if not call.threaded])
+        return calls
+
+    def on_empty(self) -> None:
+        super().on_empty()
+        self._timer.cancel()
+        del self._barriers.open[self._key]
 
     def on_drop(self, task_id: int) -> None:
         if self._tasks is None or task_id in self._tasks:
@@ -108,7 +132,7 @@ class _Use(Gathering):
             released = self.ballot.result(None, departed)
             self.note_release("in_round")
             note_lateness(self.waits.values())
-            self.context.ledger.answer(self.waits.values(), released, void_if_lost=True)
+            self.context.ledger.answer(self.vacate(), released, void_if_lost=True)
 
     def missing(self) -> TaskSet:
         return self.context.roster.synced_among(self._tasks) - self.arrived()

@@ -83,7 +83,7 @@ class Job:
         else:
             client = self._add_task(hello, hello.task_id, known)
         client.link, client.attempt = link, hello.attempt
-        self.scope.world.links.add(link, self.scope.job, client.id)
+        self.scope.world.links.add(link, self.scope.job, client)
         self.scope.send(Welcome(self.record.uid, client.incarnation), [(link, 0)])
 
     def disconnect(self, client: Client, grace: float, cause: str) -> None:

@@ -9,14 +9,32 @@ from collections.abc import Callable, Collection, Iterable
 from coordsvc.core.client import Client, KeptAnswer, OpenCall, Place
 from coordsvc.core.records import AnswerRecord
 from coordsvc.core.world import Scope
-from coordsvc_proto import checks
-from coordsvc_proto.messages import Answer
+from coordsvc_proto import checks, limits
+from coordsvc_proto.messages import Answer, Error, ErrorCode
 
 
 class Ledger:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self.next_answer_id = 1
+
+    def is_new(self, call: OpenCall, acks: Iterable[int]) -> bool:
+        """If not, it has been dealt with."""
+        client = call.client
+        self.acknowledge(client, acks)
+        if not client.calls and not client.answers:
+            return True
+        if call.id in client.calls:
+            return False
+        if (kept := client.answers.get(call.id)) is not None:
+            self.reply([call], kept.record.answer)
+            return False
+        if (count := len(client.calls) + len(client.answers) + 1) > limits.MAX_OPEN_CALLS:
+            what = f"the number of unacknowledged calls of {client}"
+            text = checks.excess("MAX_OPEN_CALLS", count, what, "list the answers received in acks")
+            self.reply([call], Error(ErrorCode.INVALID_REQUEST, text))
+            return False
+        return True
 
     def check_room_to_wait(self, client: Client) -> None:
         checks.within(
@@ -40,11 +58,13 @@ class Ledger:
         if call.timer is not None:
             call.timer.cancel()
             call.timer = None
+        client = call.client
+        if client.calls.get(call.id) is call:
+            del client.calls[call.id]
+            if client.wait is call:
+                client.wait = None
         if (place := call.place) is not None:
             call.place = None
-            del call.client.calls[call.id]
-            if call.client.wait is call:
-                call.client.wait = None
             place.remove(call)
 
     def reply(self, calls: Iterable[OpenCall], answer: Answer) -> None:
@@ -64,7 +84,7 @@ class Ledger:
         calls = list(calls)
         if not calls:
             return
-        recipients = tuple((call.client.id, call.client.incarnation, call.id) for call in calls)
+        recipients = tuple([(call.client.id, call.client.incarnation, call.id) for call in calls])
         record = AnswerRecord(self.next_answer_id, answer, void_if_lost, recipients)
         self.next_answer_id += 1
         self._scope.store(("answer", record.id), record)

@@ -1,22 +1,27 @@
 """Which client is behind each link."""
 
+from collections.abc import Mapping
+
+from coordsvc.core.client import Client
 from coordsvc.core.events import Link
+
+Seat = tuple[str, Client]
+"""A client, after its job's name."""
 
 
 class Links:
     def __init__(self) -> None:
-        self._streams: dict[int, dict[int, tuple[str, int]]] = {}
+        self._streams: dict[int, dict[int, Seat]] = {}
 
-    def get(self, link: Link) -> tuple[str, int] | None:
-        """The job and the client's id."""
-        slots = self._streams.get(link.stream)
-        return slots.get(link.slot) if slots else None
+    def get(self, link: Link) -> Seat | None:
+        return self.on_stream(link.stream).get(link.slot)
 
-    def on_stream(self, stream: int) -> list[Link]:
-        return [Link(stream, slot) for slot in self._streams.get(stream, ())]
+    def on_stream(self, stream: int) -> Mapping[int, Seat]:
+        """By slot."""
+        return self._streams.get(stream) or {}
 
-    def add(self, link: Link, job: str, client_id: int) -> None:
-        self._streams.setdefault(link.stream, {})[link.slot] = (job, client_id)
+    def add(self, link: Link, job: str, client: Client) -> None:
+        self._streams.setdefault(link.stream, {})[link.slot] = (job, client)
 
     def discard(self, link: Link) -> None:
         if slots := self._streams.get(link.stream):

@@ -17,14 +17,21 @@ class QuorumGathering(Gathering):
         self._absent = len(self._expected)
         self._join_timer: Timer | None = None
 
-    def add(self, call: OpenCall) -> None:
-        super().add(call)
-        self._absent -= call.client.id in self._expected
+    def add(self, *calls: OpenCall) -> None:
+        super().add(*calls)
+        self._absent -= self._expected.count([call.client.id for call in calls])
 
     def remove(self, call: OpenCall) -> None:
         super().remove(call)
         self._absent += call.client.id in self._expected
-        if not self.waits and self._join_timer is not None:
+
+    def vacate(self) -> list[OpenCall]:
+        self._absent = len(self._expected)
+        return super().vacate()
+
+    def on_empty(self) -> None:
+        super().on_empty()
+        if self._join_timer is not None:
             self._join_timer.cancel()
 
     def has_quorum(self) -> bool:

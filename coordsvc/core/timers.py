@@ -8,26 +8,26 @@ _MIN_SWEEP = 64
 
 
 class Timer:
-    __slots__ = ("_action", "_timers", "deadline")
+    __slots__ = ("_timers", "action", "deadline")
 
     def __init__(self, timers: "Timers", deadline: float, action: Callable[[], None]) -> None:
         self.deadline = deadline
         self._timers = timers
-        self._action: Callable[[], None] | None = action
+        self.action: Callable[[], None] | None = action
 
     def cancel(self) -> None:
-        if self._action is not None:
-            self._action = None
+        if self.action is not None:
+            self.action = None
             self._timers.live -= 1
 
     def fire(self) -> None:
-        if (action := self._action) is not None:
+        if (action := self.action) is not None:
             self.cancel()
             action()
 
     @property
     def pending(self) -> bool:
-        return self._action is not None
+        return self.action is not None
 
 
 class Timers:
@@ -49,9 +49,10 @@ class Timers:
         return timer
 
     def next_deadline(self) -> float:
-        while self._heap and not self._heap[0][2].pending:
-            heapq.heappop(self._heap)
-        return self._heap[0][0] if self._heap else math.inf
+        heap = self._heap
+        while heap and heap[0][2].action is None:
+            heapq.heappop(heap)
+        return heap[0][0] if heap else math.inf
 
     def pop_earliest(self) -> Iterator[Timer]:
         """Every timer that shares the next deadline."""

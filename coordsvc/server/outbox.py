@@ -39,18 +39,18 @@ class Outbox:
         self._write = write
         self._budget = budget
         self._frames: deque[tuple[bytes, Body]] = deque()
-        self._unsent_bytes = 0
+        self.unsent_bytes = 0
         self._has_frames = asyncio.Event()
         self._sent = asyncio.Event()
 
     def queue(self, header: bytes, body: Body) -> None:
         if not self.broken:
             self._frames.append((header, body))
-            self._unsent_bytes += len(header) + body.size
+            self.unsent_bytes += len(header) + body.size
             self._has_frames.set()
 
     async def drain_to(self, size: int) -> None:
-        while self._unsent_bytes > size and not self.broken:
+        while self.unsent_bytes > size and not self.broken:
             self._sent.clear()
             await self._sent.wait()
 
@@ -60,7 +60,7 @@ class Outbox:
                 await self._has_frames.wait()
                 large = self._frames[0][1].size >= _LARGE_BYTES
                 size = await (self._write_large() if large else self._write_small())
-                self._unsent_bytes -= size
+                self.unsent_bytes -= size
                 self._sent.set()
                 if not self._frames:
                     self._has_frames.clear()

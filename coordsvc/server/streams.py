@@ -7,20 +7,19 @@ from typing import Any, Protocol
 
 import grpc
 
-from coordsvc.core import Disconnected, Event, Link, Malformed, Received, Send, StreamClosed
+from coordsvc.core import Event, Received, Send, StreamClosed
+from coordsvc.server import intake
 from coordsvc.server.budget import Budget
 from coordsvc.server.engine import Engine, NotLeading
 from coordsvc.server.outbox import Body, Outbox
-from coordsvc_proto import coordinator_pb2, limits, wire
+from coordsvc_proto import coordinator_pb2, limits
 from coordsvc_proto.checks import Invalid
-from coordsvc_proto.messages import ClientFrame, Detach, ServerBody
+from coordsvc_proto.messages import Call, GetKey, GetStatus, ListKeys, ServerBody
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 _WRITE_PATIENCE = 1.0
 _TURN_SECONDS = 0.005
-# Their answers can be large, so each must be counted before the stream's next frame is read.
-_READS = frozenset({"get_key", "list_keys", "get_status"})
 
 
 class LocalStream(Protocol):
@@ -47,19 +46,22 @@ class Streams:
     def deliver(self, send: Send) -> None:
         recipients: dict[int, tuple[list[int], list[int]]] = {}
         for (stream_id, slot), call_id in send.to:
-            if (local := self._local.get(stream_id)) is not None:
-                local.receive(slot, call_id, send.body)
-                continue
-            slots, call_ids = recipients.setdefault(stream_id, ([], []))
-            slots.append(slot)
-            call_ids.append(call_id)
-        if not recipients:
-            return
-        body = Body(send.body)
-        for stream_id, (slots, call_ids) in recipients.items():
+            if (columns := recipients.get(stream_id)) is None:
+                recipients[stream_id] = ([slot], [call_id])
+            else:
+                columns[0].append(slot)
+                columns[1].append(call_id)
+        body, header, last = None, b"", None
+        for stream_id, columns in recipients.items():
             if (stream := self._open.get(stream_id)) is not None:
-                header = coordinator_pb2.ServerFrame(slots=slots, call_ids=call_ids, mark=send.mark)
-                stream.outbox.queue(header.SerializeToString(), body)
+                if columns != last:  # Clients with a stream each mostly number their calls alike.
+                    slots, ids = last = columns
+                    frame = coordinator_pb2.ServerFrame(slots=slots, call_ids=ids, mark=send.mark)
+                    header = frame.SerializeToString()
+                stream.outbox.queue(header, body := body or Body(send.body))
+            elif (local := self._local.get(stream_id)) is not None:
+                for slot, call_id in zip(*columns, strict=True):
+                    local.receive(slot, call_id, send.body)
 
     async def serve(self, engine: Engine, batches: AsyncIterator[bytes], context: Context) -> None:
         """Raises `NotLeading` when the engine's term ends."""
@@ -113,13 +115,15 @@ class _Stream:
 
     async def _read(self, batch: bytes) -> None:
         turn_began = time.monotonic()
-        for frame in wire.client_frames(batch):
+        outbox = self.outbox
+        for event in intake.events(self.id, batch):
             # A client that does not read is not read either, so its answers cannot pile up.
-            await self.outbox.drain_to(limits.MAX_UNSENT_BYTES)
-            if self.outbox.broken:
+            if outbox.unsent_bytes > limits.MAX_UNSENT_BYTES:
+                await outbox.drain_to(limits.MAX_UNSENT_BYTES)
+            if outbox.broken:
                 return
-            self._engine.submit(self._event(frame))
-            if frame.call.WhichOneof("request") in _READS:
+            self._engine.submit(event)
+            if _reads(event):
                 await self._engine.flush()
             if time.monotonic() - turn_began > _TURN_SECONDS:
                 await asyncio.sleep(0)  # One long batch must not hold up the other streams.
@@ -129,12 +133,11 @@ class _Stream:
             await self._engine.flush()
             self._unstored_bytes = 0
 
-    def _event(self, raw: coordinator_pb2.ClientFrame) -> Event:
-        link = Link(self.id, raw.slot)
-        try:
-            body = wire.decode(ClientFrame, raw).body
-        except Invalid as invalid:
-            return Malformed(
-                link, str(invalid), raw.call.id, tuple(raw.call.acks[: limits.MAX_OPEN_CALLS])
-            )
-        return Disconnected(link) if isinstance(body, Detach) else Received(link, body)
+
+def _reads(event: Event) -> bool:
+    """Such answers can be large, so each must be counted before the next frame is read."""
+    return (
+        isinstance(event, Received)
+        and isinstance(event.message, Call)
+        and isinstance(event.message.request, GetKey | ListKeys | GetStatus)
+    )

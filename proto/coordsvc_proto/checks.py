@@ -12,9 +12,12 @@ class Invalid(Exception):
 
 def within(limit: str, amount: int, what: str, remedy: str) -> None:
     """Refuses an `amount` above the limit of that name."""
-    maximum: int = getattr(limits, limit)
-    if amount > maximum:
-        raise Invalid(f"{what} is {amount:,}, over the limit {limit} = {maximum:,}; {remedy}")
+    if amount > getattr(limits, limit):
+        raise Invalid(excess(limit, amount, what, remedy))
+
+
+def excess(limit: str, amount: int, what: str, remedy: str) -> str:
+    return f"{what} is {amount:,}, over the limit {limit} = {getattr(limits, limit):,}; {remedy}"
 
 
 def text(value: str, what: str, limit: str = "MAX_NAME_BYTES") -> None:
@@ -24,7 +27,8 @@ def text(value: str, what: str, limit: str = "MAX_NAME_BYTES") -> None:
         size = len(value) if value.isascii() else len(value.encode())
     except UnicodeEncodeError:
         raise Invalid(f"{what} {value[:80]!r} is not valid Unicode; use UTF-8 text") from None
-    within(limit, size, f"the length in bytes of {what}", "shorten it")
+    if size > getattr(limits, limit):
+        raise Invalid(excess(limit, size, f"the length in bytes of {what}", "shorten it"))
 
 
 def name(value: str, what: str) -> None:

@@ -42,6 +42,11 @@ class TaskSet:
     def __contains__(self, task_id: int) -> bool:
         return bisect_right(self.bounds, task_id) % 2 == 1
 
+    def count(self, ids: Iterable[int]) -> int:
+        """How many of them it holds."""
+        bounds = self.bounds
+        return sum([bisect_right(bounds, task_id) % 2 for task_id in ids])
+
     def __or__(self, other: "TaskSet") -> "TaskSet":
         return self._combine(other, lambda here, there: here or there) if other else self
 
