@@ -12,6 +12,8 @@ from coordsvc_proto.checks import Invalid
 from coordsvc_proto.messages import OnTimeout
 from coordsvc_proto.taskset import TaskSet
 
+_POLICIES = {"fail": OnTimeout.FAIL, "exclude": OnTimeout.EXCLUDE}
+
 
 class _Checked:
     """Gives a failed check its public type."""
@@ -82,9 +84,9 @@ def task_set(tasks: Any) -> TaskSet | None:
 
 
 def timeout_policy(value: Any) -> OnTimeout:
-    if not isinstance(value, str) or value not in ("fail", "exclude"):
+    if not isinstance(value, str) or value not in _POLICIES:
         raise Invalid(f"on_timeout must be 'fail' or 'exclude', not {brief(value)}")
-    return OnTimeout[value.upper()]
+    return _POLICIES[value]
 
 
 def brief(value: object) -> str:

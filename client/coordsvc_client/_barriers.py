@@ -4,8 +4,7 @@ import inspect
 import logging
 import threading
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from coordsvc_client import _arguments as arguments
@@ -28,17 +27,15 @@ class Barriers:
         self.loop_ran_to_end = False
         self._in_setup = True
         self._setups_passed: Counter[tuple[str, TaskSet | None]] = Counter()
-        self._waiting = threading.Lock()
+        self._one_wait = _OneWait(caller)
 
     async def begin_loop(
         self, request: m.BeginLoop, read_step: Callable[[], Awaitable[int]] | None = None
     ) -> RoundState:
-        """`read_step` gives the step anew if the job goes cold during the wait."""
-        with self._one_wait():
+        """`read_step` gives the step anew if the request asks to be told that it is stale."""
+        with self._one_wait:
             self._in_setup = False
             started, waited = self._clock(), 0.0
-            if read_step is not None:
-                request = replace(request, step_read_after_round=0)
             while (
                 isinstance(answer := await self._wait(request, waited), m.StepStale) and read_step
             ):
@@ -57,13 +54,14 @@ class Barriers:
         return self.round
 
     async def barrier(self, request: m.Barrier) -> Release:
-        with self._one_wait():
+        with self._one_wait:
             if self._in_setup:
                 return await self._setup_barrier(request)
             if (rnd := self.round) is None:
                 raise Unsynced("this task has not been admitted to a round; call begin_loop again")
             tasks = request.tasks or rnd.default_tasks
-            answer = await self._wait(replace(request, round=rnd.news.number, tasks=tasks))
+            vote = (request.votes_no, request.payload, request.timeout, request.on_timeout)
+            answer = await self._wait(m.Barrier(rnd.news.number, request.name, tasks, *vote))
             if isinstance(answer, m.Error) and answer.code is m.ErrorCode.UNSYNCED:
                 rnd.broken = True
             released = self._caller.expect(answer, m.Released, rnd.news.number)
@@ -95,18 +93,24 @@ class Barriers:
         if self.round is not None:
             self.round.broken = True
 
-    @contextmanager
-    def _one_wait(self) -> Iterator[None]:
+
+class _OneWait:
+    """Refuses a second wait at a barrier while its block runs."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._waiting = threading.Lock()
+
+    def __enter__(self) -> None:
         self._caller.check_process()
         if not self._waiting.acquire(blocking=False):
             raise InvalidRequest(
                 "this task already waits at a barrier; await that call first, "
                 "or use rnd.side_barrier for background work"
             )
-        try:
-            yield
-        finally:
-            self._waiting.release()
+
+    def __exit__(self, *_: object) -> None:
+        self._waiting.release()
 
 
 class Loop:
@@ -117,7 +121,7 @@ class Loop:
     ) -> None:
         self._barriers = barriers
         self._steps = steps
-        self._template = template
+        self._timeouts = (template.timeout, template.on_timeout, template.quorum_timeout)
         self._start = start if callable(start) else None
         self._report = None if callable(start) else arguments.integer(start, "start")
         """The step to report next; None if `start` must be asked."""
@@ -133,9 +137,9 @@ class Loop:
             self._barriers.loop_ran_to_end = False
             self._close_round()
             step = await self._read_start() if self._report is None else self._report
-            with arguments.checked:
-                request = replace(self._template, step=step)
             read_step = self._read_start if self._start else None
+            with arguments.checked:
+                request = m.BeginLoop(step, *self._timeouts, 0 if read_step else None)
             self._round = rnd = await self._barriers.begin_loop(request, read_step)
             if self._steps is None or rnd.news.step < self._steps:
                 return Round(rnd)

@@ -41,8 +41,8 @@ class Release:
 def make_release(released: m.Released, members: tuple[int, ...], departed: TaskSet) -> Release:
     return Release(
         members=members,
-        departed=tuple(departed),
-        objected=tuple(released.objected),
+        departed=tuple(departed) if departed.bounds else (),
+        objected=tuple(released.objected) if released.objected.bounds else (),
         payloads=dict(sorted(released.payloads.items())),
         replayed=released.replayed,
     )

@@ -5,12 +5,14 @@ from dataclasses import fields, is_dataclass
 from enum import IntEnum
 from functools import cache, partial
 from types import NoneType, UnionType
-from typing import Any, TypeVar, cast, get_args, get_origin
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast, get_args, get_origin
 
 from google.protobuf.message import DecodeError
 
 from coordsvc_proto import checks, coordinator_pb2
 from coordsvc_proto.checks import Invalid
+from coordsvc_proto.messages import Call, Request, ServerBody, ServerFrame
+from coordsvc_proto.taskset import NO_TASKS, TaskSet
 
 SERVICE = coordinator_pb2.DESCRIPTOR.services_by_name["Coordinator"].full_name
 NOT_LEADING = "this coordinator is standing by or stopping"
@@ -41,7 +43,33 @@ def parse(kind: type[_T], data: bytes) -> _T:
 
 def decode(kind: type[_T], message: Any) -> _T:
     """Builds the plain value, and so raises `Invalid` if it fails its checks."""
-    return kind(*[read(message) for read in _readers(cast(Hashable, kind))])
+    defaults, readers, fillers = _reading(cast(Hashable, kind))
+    values = defaults.copy()
+    for descriptor, value in message.ListFields():
+        index, convert = readers[descriptor]
+        values[index] = convert(value) if convert else value
+    for index, fill in fillers:
+        if values[index] is None:
+            values[index] = fill()
+    return kind(*values)
+
+
+def call_entry(call: Call) -> bytes:
+    """As a batch of one frame, for slot 0."""
+    request = call.request
+    keywords = {"id": call.id, "acks": call.acks, "waited": call.waited}
+    keywords[_REQUEST_NAMES[type(request)]] = _keywords(request)
+    data: bytes = coordinator_pb2.ClientFrame(call=keywords).SerializeToString()
+    return batch_entry(data)
+
+
+def answer_in(frame: coordinator_pb2.ServerFrame) -> ServerBody | None:
+    """None if it is news from a later revision, which no call waits for."""
+    name = frame.WhichOneof("body")
+    if name is None:
+        return _refuse_empty(ServerFrame, "body") if any(frame.call_ids) else None
+    body: ServerBody = decode(_ANSWERS[name], getattr(frame, name))
+    return body
 
 
 def batch_entry(*parts: bytes) -> bytes:
@@ -113,9 +141,9 @@ def _each(hint: Any, converter: Callable[[Any], _Convert | None]) -> _Convert | 
 def _keywords(value: Any) -> dict[str, Any]:
     """The arguments for the protobuf class, which takes nested messages as dicts."""
     keywords = {}
-    for name, oneof_names, convert in _writers(value.__class__):
+    for name, unset, oneof_names, convert in _writers(value.__class__):
         item = getattr(value, name)
-        if item is None:
+        if item is None or item is unset:
             continue
         if oneof_names:
             keywords[oneof_names[type(item)]] = _keywords(item)
@@ -136,21 +164,25 @@ def _map_encoder(hint: Any) -> _Convert | None:
 
 
 @cache
-def _writers(kind: Any) -> list[tuple[str, dict[type, str], _Convert | None]]:
-    writers: list[tuple[str, dict[type, str], _Convert | None]] = []
-    for field in fields(kind):
+def _writers(kind: Any) -> list[tuple[str, object, dict[type, str], _Convert | None]]:
+    """For each field: its name, a value that need not be sent, and how to convert others."""
+    writers: list[tuple[str, object, dict[type, str], _Convert | None]] = []
+    for field, unset in zip(fields(kind), _reading(kind).defaults, strict=True):
         if choices := _choices(kind, field.name, field.type):
-            writers.append((field.name, {choice: name for name, choice in choices.items()}, None))
+            names = {choice: name for name, choice in choices.items()}
+            writers.append((field.name, None, names, None))
         else:
             hint = _without_none(field.type)
             encoder = _map_encoder if get_origin(hint) is dict else _encoder
-            writers.append((field.name, {}, _each(hint, encoder)))
+            writers.append((field.name, unset, {}, _each(hint, encoder)))
     return writers
 
 
 def _decoder(hint: Any) -> _Convert | None:
     if issubclass(hint, IntEnum):
         return lambda number: _enum_member(hint, number)
+    if hint is TaskSet:
+        return lambda message: decode(TaskSet, message) if message.bounds else NO_TASKS
     if is_dataclass(hint):
         return partial(decode, cast(type, hint))
     return None
@@ -163,36 +195,58 @@ def _enum_member(kind: type[IntEnum], number: int) -> IntEnum:
         raise Invalid(f"{number} is not a value of {kind.__name__} in this release") from None
 
 
+class _Reading(NamedTuple):
+    """How to decode one kind. Most fields of most messages are unset, and cost nothing."""
+
+    defaults: list[Any]
+    """The arguments for an empty message."""
+    readers: dict[Any, tuple[int, _Convert | None]]
+    """By the descriptor of a field: its place in the arguments, and its conversion."""
+    fillers: list[tuple[int, Callable[[], Any]]]
+    """For the arguments whose default cannot be shared, or that have none."""
+
+
 @cache
-def _readers(kind: Any) -> list[_Convert]:
-    return [_reader(kind, field.name, field.type) for field in fields(kind)]
+def _reading(kind: Any) -> _Reading:
+    empty = _message_class(kind)()
+    descriptors = empty.DESCRIPTOR.fields_by_name
+    reading = _Reading([], {}, [])
+    for index, field in enumerate(fields(kind)):
+        name, default = field.name, None
+        if choices := _choices(kind, name, field.type):
+            for choice, plain in choices.items():
+                reading.readers[descriptors[choice]] = (index, partial(decode, plain))
+            reading.fillers.append((index, partial(_refuse_empty, kind, name)))
+        else:
+            convert = _field_decoder(kind, name, field.type)
+            reading.readers[descriptors[name]] = (index, convert)
+            if get_origin(field.type) is dict:
+                reading.fillers.append((index, dict))
+            elif not isinstance(field.type, UnionType):
+                default = convert(getattr(empty, name)) if convert else getattr(empty, name)
+        reading.defaults.append(default)
+    return reading
 
 
-def _reader(kind: type, name: str, hint: Any) -> _Convert:
-    if choices := _choices(kind, name, hint):
+def _refuse_empty(kind: type, name: str) -> NoReturn:
+    raise Invalid(
+        f"the {kind.__name__} has no {name} that this release knows; "
+        "set one, or upgrade coordsvc on the receiving side"
+    )
 
-        def read_choice(message: Any) -> Any:
-            chosen = message.WhichOneof(name)
-            if chosen is None:
-                raise Invalid(
-                    f"the {kind.__name__} has no {name} that this release knows; "
-                    "set one, or upgrade coordsvc on the receiving side"
-                )
-            return decode(choices[chosen], getattr(message, chosen))
 
-        return read_choice
-
-    optional = isinstance(hint, UnionType)
+def _field_decoder(kind: type, name: str, hint: Any) -> _Convert | None:
     convert = _each(_without_none(hint), _decoder)
-    limit = _LENGTH_LIMITS.get((kind.__name__, name))
+    if (limit := _LENGTH_LIMITS.get((kind.__name__, name))) is None or convert is None:
+        return convert
     what = f"the number of {name} in the {kind.__name__}"
 
-    def read(message: Any) -> Any:
-        if optional and not message.HasField(name):
-            return None
-        value = getattr(message, name)
-        if limit is not None:
-            checks.within(limit, len(value), what, "send fewer")
-        return convert(value) if convert else value
+    def within_limit(items: Any) -> Any:
+        checks.within(limit, len(items), what, "send fewer")
+        return convert(items)
 
-    return read
+    return within_limit
+
+
+_ANSWERS: Any = _choices(ServerFrame, "body", ServerBody)
+_REQUEST_NAMES = {kind: name for name, kind in (_choices(Call, "request", Request) or {}).items()}

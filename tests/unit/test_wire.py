@@ -87,8 +87,8 @@ def test_every_repeated_field_of_a_request_is_refused_by_its_length_alone(name, 
     real = getattr(coordinator_pb2, name)(**({"get_status": {}} if name == "Call" else {}))
 
     class Message:
-        def __getattr__(self, attribute):
-            return Endless() if attribute == field else getattr(real, attribute)
+        def ListFields(self):
+            return [(real.DESCRIPTOR.fields_by_name[field], Endless()), *real.ListFields()]
 
     with pytest.raises(Invalid, match=f"number of {field} .* over the limit MAX_"):
         wire.decode(PLAIN[name], Message())
