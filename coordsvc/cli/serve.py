@@ -12,6 +12,7 @@ from coordsvc.cli.json_log import log_json_to_stderr
 from coordsvc.cli.terminal import log_to_stderr
 from coordsvc.core import Timing
 from coordsvc.server import Server, run_event_loop
+from coordsvc.server.garbage import collect_in_proportion
 from coordsvc.store import DEFAULT_STORE, parse_store
 from coordsvc_client._address import DEFAULT_ADDRESS
 from coordsvc_client._credentials import Certificates, read_certificates
@@ -61,6 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         log_to_stderr(beside_workers=False)
     _take_all_descriptors()
+    collect_in_proportion()
     run_event_loop(_serve(server))
     return 0
 
