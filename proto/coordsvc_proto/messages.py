@@ -4,12 +4,13 @@ Each class has the name and the fields of a message in `coordinator.proto`, whic
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import IntEnum
 
 from coordsvc_proto import checks
 from coordsvc_proto.status import JobStatus, Sample
 from coordsvc_proto.taskset import NO_TASKS, TaskSet
+from coordsvc_proto.value import value
 
 REVISION = 2
 """Of `coordinator.proto`. Raise it with each release that adds to that file."""
@@ -51,7 +52,7 @@ class LeaveReason(IntEnum):
     FAILED = 3
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class BeginLoop:
     step: int | None = None
     timeout: float | None = None
@@ -65,7 +66,7 @@ class BeginLoop:
         checks.duration(self.quorum_timeout, "quorum_timeout")
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Barrier:
     round: int
     name: str
@@ -80,7 +81,7 @@ class Barrier:
         checks.task_set(self.tasks)
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class SetupBarrier:
     name: str
     tasks: TaskSet | None = None
@@ -94,7 +95,7 @@ class SetupBarrier:
         checks.task_set(self.tasks)
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class SideBarrier:
     round: int
     name: str
@@ -106,29 +107,29 @@ class SideBarrier:
         checks.arrival(self.name, self.payload, self.timeout)
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class WaitDeparture:
     round: int
     world_size: int
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class DropOut:
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Cancel:
     call_id: int
     drop_out: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class NotifyPreemption:
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Abort:
     reason: str
 
@@ -136,12 +137,12 @@ class Abort:
         checks.text(self.reason, "the reason", "MAX_ERROR_BYTES")
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class WaitFinished:
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Leave:
     reason: LeaveReason
     error: str = ""
@@ -152,7 +153,7 @@ class Leave:
         checks.text(self.error, "the error", "MAX_ERROR_BYTES")
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class SetKey:
     key: str
     value: bytes
@@ -164,7 +165,7 @@ class SetKey:
         checks.within("MAX_VALUE_BYTES", len(self.value), "the value's size in bytes", remedy)
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class GetKey:
     key: str
     wait: bool = False
@@ -175,7 +176,7 @@ class GetKey:
         checks.duration(self.timeout, "timeout")
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class ListKeys:
     prefix: str
 
@@ -183,7 +184,7 @@ class ListKeys:
         checks.text(self.prefix, "the prefix")
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class DeleteKey:
     key: str
 
@@ -191,7 +192,7 @@ class DeleteKey:
         checks.name(self.key, "the key")
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class IncrementKey:
     key: str
     by: int = 1
@@ -202,12 +203,12 @@ class IncrementKey:
             raise checks.Invalid("by does not fit a signed 64-bit integer; give a smaller one")
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Report:
     samples: tuple[Sample, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class GetStatus:
     pass
 
@@ -234,7 +235,7 @@ Request = (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Hello:
     job: str
     task_id: int | None
@@ -264,7 +265,7 @@ class Hello:
         checks.text(self.launch_id, "launch_id")
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Call:
     id: int
     request: Request
@@ -278,23 +279,23 @@ class Call:
             raise checks.Invalid(f"waited is {self.waited}; give finite seconds from 0 up")
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Detach:
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class ClientFrame:
     slot: int
     body: Hello | Call | Detach
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Done:
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Error:
     code: ErrorCode
     message: str
@@ -303,7 +304,7 @@ class Error:
     waiting: dict[str, TaskSet] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class RoundStarted:
     number: int
     step: int
@@ -316,12 +317,12 @@ class RoundStarted:
     metadata: dict[int, bytes]
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class StepStale:
     round: int
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Released:
     members: TaskSet | None
     departed: TaskSet
@@ -330,12 +331,12 @@ class Released:
     replayed: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Survivors:
     tasks: TaskSet
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class KeyValues:
     items: dict[str, bytes]
 
@@ -343,14 +344,14 @@ class KeyValues:
 Answer = Error | Done | RoundStarted | StepStale | Released | Survivors | KeyValues | JobStatus
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Welcome:
     job_uid: str
     incarnation: int
     revision: int = REVISION
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Goodbye:
     error: Error
 
@@ -358,7 +359,7 @@ class Goodbye:
 ServerBody = Welcome | Goodbye | Answer
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class ServerFrame:
     slots: tuple[int, ...]
     call_ids: tuple[int, ...]
