@@ -1,6 +1,6 @@
 """The jobs of one coordinator, and the door through which every event comes."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from functools import partial
 
 from coordsvc.core.calls import carry_out
@@ -8,6 +8,7 @@ from coordsvc.core.client import Client, OpenCall, Refusal
 from coordsvc.core.effects import Effects, Refused, Send, Write
 from coordsvc.core.events import (
     Arrivals,
+    CallsBySlot,
     Disconnected,
     Event,
     Link,
@@ -62,10 +63,10 @@ class Coordinator:
             self._settle()
         match event:
             case Arrivals():
-                self._on_calls(event.stream, event.request, event.calls)
+                self._on_calls(event.request, event.calls)
             case Received(link, Call() as call):
                 numbers = (call.id, call.acks, call.waited)
-                self._on_calls(link.stream, call.request, {link.slot: numbers})
+                self._on_calls(call.request, {link.stream: {link.slot: numbers}})
             case Received(link, Hello() as hello):
                 self._on_hello(link, hello)
             case Malformed():
@@ -101,19 +102,19 @@ class Coordinator:
         self._world.unsettled_jobs[name] = None
         return self._jobs[name], client
 
-    def _on_calls(
-        self, stream: int, request: Request, calls: dict[int, tuple[int, Sequence[int], float]]
-    ) -> None:
-        seats, now = self._world.links.on_stream(stream), self._world.now
+    def _on_calls(self, request: Request, by_stream: dict[int, CallsBySlot]) -> None:
+        links, now = self._world.links, self._world.now
         by_job: dict[str, list[OpenCall]] = {}
-        for slot, (call_id, acks, waited) in calls.items():
-            if (seat := seats.get(slot)) is None:
-                self._reject(Link(stream, slot), "this slot is not connected; send Hello first")
-                continue
-            name, client = seat
-            call = OpenCall(client, call_id, now, waited)
-            if self._jobs[name].ledger.is_new(call, acks):
-                by_job.setdefault(name, []).append(call)
+        for stream, calls in by_stream.items():
+            seats = links.on_stream(stream)
+            for slot, (call_id, acks, waited) in calls.items():
+                if (seat := seats.get(slot)) is None:
+                    self._reject(Link(stream, slot), "this slot is not connected; send Hello first")
+                    continue
+                name, client = seat
+                call = OpenCall(client, call_id, now, waited)
+                if self._jobs[name].ledger.is_new(call, acks):
+                    by_job.setdefault(name, []).append(call)
         for name, new_calls in by_job.items():
             self._world.unsettled_jobs[name] = None
             carry_out(self._jobs[name], new_calls, request)

@@ -1,10 +1,10 @@
 """What can happen to a coordinator. Operators' commands are in `coordsvc_proto.admin`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from coordsvc_proto.messages import Barrier, BeginLoop, Call, Hello
+from coordsvc_proto.value import value
 
 
 class Link(NamedTuple):
@@ -14,26 +14,29 @@ class Link(NamedTuple):
     slot: int
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Received:
     link: Link
     message: Hello | Call
 
 
-@dataclass(frozen=True, slots=True)
+CallsBySlot = dict[int, tuple[int, Sequence[int], float]]
+"""Of each, the id, the acks and `waited`."""
+
+
+@value
 class Arrivals:
-    """Calls that make the same request, from different slots of one stream.
+    """Calls that make the same request, each on a link of its own.
 
     They mean what a `Received` for each would, and share its costs.
     """
 
-    stream: int
     request: Barrier | BeginLoop
-    calls: dict[int, tuple[int, Sequence[int], float]]
-    """The id, the acks and `waited`, by slot."""
+    calls: dict[int, CallsBySlot]
+    """By stream."""
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Malformed:
     """A frame failed its checks. Without a call id to answer, the link is dismissed."""
 
@@ -43,19 +46,19 @@ class Malformed:
     acks: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Disconnected:
     link: Link
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class StreamClosed:
     """Disconnects every link on it."""
 
     stream: int
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Tick:
     """Time has passed, and nothing else."""
 

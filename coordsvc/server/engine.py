@@ -6,7 +6,7 @@ import math
 import secrets
 from collections.abc import Callable
 
-from coordsvc.core import Census, Coordinator, Effects, Event, Refused, Send, Tick, Timing
+from coordsvc.core import Arrivals, Census, Coordinator, Effects, Event, Refused, Send, Tick, Timing
 from coordsvc.core.records import Record
 from coordsvc.server.metrics import Metrics
 from coordsvc.store import Store
@@ -43,8 +43,32 @@ class Engine:
         self._alarm_at = math.inf
         self._crash: Exception | None = None
         self._stopped = False
+        self._gathered: Arrivals | None = None
+
+    def gather(self, arrivals: Arrivals) -> None:
+        """Submits them before any later event, with those of other streams in this pass of the loop.
+
+        The busier the coordinator is, the more of them share an event.
+        """
+        gathered = self._gathered
+        if (
+            gathered is not None
+            and gathered.request is arrivals.request
+            and gathered.calls.keys().isdisjoint(arrivals.calls)
+        ):
+            gathered.calls.update(arrivals.calls)
+        else:
+            self._submit_gathered()
+            self._gathered = arrivals
+            self._loop.call_soon(self._submit_gathered)
+
+    def _submit_gathered(self) -> None:
+        if (gathered := self._gathered) is not None:
+            self._gathered = None
+            self.submit(gathered)
 
     def submit(self, event: Event | admin.Command) -> Effects | None:
+        self._submit_gathered()
         if self._stopped:
             return None
         try:
@@ -72,6 +96,7 @@ class Engine:
 
     async def flush(self) -> None:
         """Waits until all that has been submitted is stored, and queued on its streams."""
+        self._submit_gathered()
         submitted = self._submitted
         while self._published < submitted:
             if self._stopped:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from math import inf
 
 from coordsvc.core import Arrivals, Disconnected, Event, Link, Malformed, Received
+from coordsvc.core.events import CallsBySlot
 from coordsvc_proto import coordinator_pb2, limits, wire
 from coordsvc_proto.checks import Invalid
 from coordsvc_proto.messages import Barrier, BeginLoop, ClientFrame, Detach
@@ -22,6 +23,7 @@ _LARGEST_SHARED = 256
 def events(stream: int, batch: bytes) -> Iterator[Event]:
     """Raises `Invalid` if it is no batch. Arrivals in a row that are alike make one event."""
     run: Arrivals | None = None
+    calls: CallsBySlot = {}
     for frame in wire.client_frames(batch):
         call, slot, request = frame.call, frame.slot, None
         if (name := call.WhichOneof("request")) in _ARRIVALS:
@@ -31,16 +33,14 @@ def events(stream: int, batch: bytes) -> Iterator[Event]:
             sound = call_id and 0 <= waited < inf and len(acks) <= limits.MAX_OPEN_CALLS
             if sound and len(data) <= _LARGEST_SHARED:
                 request = _shared_request(name, data)
-        if run and (
-            request is not run.request or slot in run.calls or len(run.calls) == _MOST_TOGETHER
-        ):
+        if run and (request is not run.request or slot in calls or len(calls) == _MOST_TOGETHER):
             yield run
-            run = None
+            run, calls = None, {}
         if request is None:
             yield _checked_event(Link(stream, slot), frame)
         else:
-            run = run or Arrivals(stream, request, {})
-            run.calls[slot] = (call_id, acks[:], waited)
+            run = run or Arrivals(request, {stream: calls})
+            calls[slot] = (call_id, acks[:], waited)
     if run:
         yield run
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import grpc
 
-from coordsvc.core import Event, Received, Send, StreamClosed
+from coordsvc.core import Arrivals, Event, Received, Send, StreamClosed
 from coordsvc.server import intake
 from coordsvc.server.budget import Budget
 from coordsvc.server.engine import Engine, NotLeading
@@ -20,6 +20,8 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 _WRITE_PATIENCE = 1.0
 _TURN_SECONDS = 0.005
+# A longer batch has calls enough to share an event's costs, and many such would make a long one.
+_LONE_CALL_BYTES = 256
 
 
 class LocalStream(Protocol):
@@ -122,9 +124,12 @@ class _Stream:
                 await outbox.drain_to(limits.MAX_UNSENT_BYTES)
             if outbox.broken:
                 return
-            self._engine.submit(event)
-            if _reads(event):
-                await self._engine.flush()
+            if isinstance(event, Arrivals) and len(batch) <= _LONE_CALL_BYTES:
+                self._engine.gather(event)
+            else:
+                self._engine.submit(event)
+                if _reads(event):
+                    await self._engine.flush()
             if time.monotonic() - turn_began > _TURN_SECONDS:
                 await asyncio.sleep(0)  # One long batch must not hold up the other streams.
                 turn_began = time.monotonic()

@@ -4,12 +4,12 @@ import asyncio
 
 import pytest
 
-from coordsvc.core import Link, Received, Timing
+from coordsvc.core import Arrivals, Coordinator, Link, Received, StreamClosed, Tick, Timing
 from coordsvc.server.engine import Engine, NotLeading
 from coordsvc.server.metrics import Metrics
 from coordsvc.store import Deposed, MemoryStore
 from coordsvc_proto import admin
-from coordsvc_proto.messages import Hello
+from coordsvc_proto.messages import Barrier, Hello
 
 
 class Rig(MemoryStore):
@@ -68,3 +68,16 @@ async def test_a_deposed_leader_says_nothing_even_if_it_has_nothing_to_write(rig
     with pytest.raises(Deposed):
         await rig.running
     assert rig.sent == []
+
+
+async def test_gathered_arrivals_share_an_event_and_keep_their_place(rig, monkeypatch):
+    events, handle = [], Coordinator.handle
+    monkeypatch.setattr(Coordinator, "handle", lambda *a: events.append(a[1]) or handle(*a))
+    sync, other = Barrier(1, "sync"), Barrier(1, "other")
+    for stream, request in [(1, sync), (2, sync), (2, sync), (3, other)]:
+        rig.engine.gather(Arrivals(request, {stream: {0: (1, (), 0.0)}}))
+    rig.engine.submit(StreamClosed(3))
+    rig.engine.gather(Arrivals(sync, {4: {0: (1, (), 0.0)}}))
+    await asyncio.sleep(0)
+    seen = [list(e.calls) if isinstance(e, Arrivals) else e for e in events if e != Tick()]
+    assert seen == [[1, 2], [2], [3], StreamClosed(3), [4]]

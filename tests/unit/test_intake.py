@@ -27,7 +27,7 @@ def arrival(slot, name="sync", **call):
 
 def shapes(*frames):
     return [
-        list(event.calls) if isinstance(event, Arrivals) else type(event)
+        list(event.calls[STREAM]) if isinstance(event, Arrivals) else type(event)
         for event in intake.events(STREAM, batch(*frames))
     ]
 
@@ -89,7 +89,7 @@ class Twins:
     def send(self, messages):
         data = b"".join(wire.batch_entry(wire.serialize(m.ClientFrame(*each))) for each in messages)
         events = list(intake.events(STREAM, data))
-        self.taken_together += sum(len(e.calls) - 1 for e in events if isinstance(e, Arrivals))
+        self.taken_together += len(messages) - len(events)
         together = self._answers(0, events)
         with self._monkeypatch.context() as patches:
             patches.setattr(Barriers, "take_routine", lambda _, calls, request: calls)
