@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+from typing import Any
 
 import grpc
 
@@ -11,6 +12,10 @@ from coordsvc_client._credentials import Certificates
 
 HEALTH = "grpc.health.v1.Health"
 
+PATIENCE = 15.0
+"""With a silent peer, in seconds."""
+
+_LONGEST_MS = 2**31 - 2
 _OPTIONS = (
     # A proxy meant for downloads would cut long streams, and hide who is alive.
     ("grpc.enable_http_proxy", 0),
@@ -18,11 +23,6 @@ _OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_retries", 0),
     ("grpc.max_receive_message_length", -1),
-    # Notices a coordinator that has gone silent. Both timeouts are needed: gRPC releases differ
-    # in which one ends an unanswered ping.
-    ("grpc.keepalive_time_ms", 5_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
 )
 
@@ -79,11 +79,44 @@ def local_host(numeric: Address) -> str | None:
         return None
 
 
-def open_channel(named: Address, numeric: Address, tls: Certificates | None) -> grpc.Channel:
+def is_loopback(host: str) -> bool:
+    """Takes a numeric one. None at all is no better for peers, so it counts."""
+    return not host or host == "::1" or host.removeprefix("::ffff:").startswith("127.")
+
+
+def milliseconds(seconds: float) -> int:
+    """As gRPC's options take them."""
+    return max(1, round(min(seconds * 1000, _LONGEST_MS)))
+
+
+def open_channel(
+    named: Address, numeric: Address, tls: Certificates | None, patience: float = PATIENCE
+) -> grpc.Channel:
+    """Its calls fail once the other end has been silent for `patience` seconds."""
+    channel: grpc.Channel = open_with(grpc, named, numeric, tls, patience)
+    return channel
+
+
+def open_with(
+    api: Any,
+    named: Address,
+    numeric: Address,
+    tls: Certificates | None,
+    patience: float = PATIENCE,
+) -> Any:
+    """`api` is `grpc` or `grpc.aio`."""
     scheme = "ipv6" if ":" in numeric.host else "ipv4"
     target = f"{scheme}:{numeric}".replace("%", "%25")
+    name = str(named._replace(host=(tls and tls.server_name) or named.host))
+    options: list[tuple[str, int | str]] = [
+        *_OPTIONS,
+        ("grpc.default_authority", name),
+        ("grpc.keepalive_time_ms", milliseconds(patience / 3)),
+        # Both are needed: gRPC releases differ in which one ends an unanswered ping.
+        ("grpc.keepalive_timeout_ms", milliseconds(patience * 2 / 3)),
+        ("grpc.http2.ping_timeout_ms", milliseconds(patience * 2 / 3)),
+    ]
     if tls is None:
-        return grpc.insecure_channel(target, (*_OPTIONS, ("grpc.default_authority", str(named))))
-    name = str(named._replace(host=tls.server_name or named.host))
-    options = (*_OPTIONS, ("grpc.ssl_target_name_override", name), ("grpc.default_authority", name))
-    return grpc.secure_channel(target, grpc.ssl_channel_credentials(*tls.contents), options)
+        return api.insecure_channel(target, options)
+    options.append(("grpc.ssl_target_name_override", name))
+    return api.secure_channel(target, grpc.ssl_channel_credentials(*tls.contents), options)

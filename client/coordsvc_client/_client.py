@@ -60,7 +60,9 @@ class ClientBase:
     @property
     def encrypted(self) -> bool:
         """It reaches the coordinator over TLS, so connections to its peers should use that too."""
-        return self._incarnation.encrypted
+        welcome = self._caller.session.welcome
+        relayed = welcome.relayed if welcome else None
+        return self._incarnation.encrypted if relayed is None else relayed.encrypted
 
     @property
     def preemption_notice(self) -> float | None:

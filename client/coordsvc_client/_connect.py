@@ -18,7 +18,7 @@ from coordsvc_client._client import Client, Incarnation
 from coordsvc_client._credentials import TLS, Credentials, client_credentials
 from coordsvc_client._environment import Environment, Identity, identify
 from coordsvc_client._errors import InvalidRequest
-from coordsvc_client._session import Session
+from coordsvc_client._route import RoutedSession
 from coordsvc_client._transport import GrpcTransport
 from coordsvc_client._waiters import AsyncWaiter, BlockingWaiter, Waiter, run_blocking
 from coordsvc_proto.messages import NONCE_BYTES, Hello
@@ -53,7 +53,8 @@ class _Block:
         if self._entered is not None:
             raise InvalidRequest("this connection has been entered before; call connect again")
         settings = self._settings
-        session = Session(replace(settings.hello, nonce=os.urandom(NONCE_BYTES)), time.monotonic)
+        hello = replace(settings.hello, nonce=os.urandom(NONCE_BYTES))
+        session = RoutedSession(hello, time.monotonic)
         incarnation = Incarnation(Caller(session, self._new_waiter), time.monotonic)
         transport = GrpcTransport(
             session, settings.addresses, settings.connect_timeout, settings.credentials

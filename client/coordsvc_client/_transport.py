@@ -19,7 +19,7 @@ from coordsvc_client._credentials import Credentials
 from coordsvc_client._denial import why_denied
 from coordsvc_client._lookout import Lookout
 from coordsvc_client._retry import Outage
-from coordsvc_client._session import Session
+from coordsvc_client._route import RoutedSession
 from coordsvc_client._stream import Stream
 from coordsvc_proto.messages import Error, ErrorCode
 
@@ -35,7 +35,7 @@ _FINAL_CODES = {
 class GrpcTransport:
     def __init__(
         self,
-        session: Session,
+        session: RoutedSession,
         addresses: list[Address],
         connect_timeout: float | None,
         credentials: Credentials,
@@ -51,7 +51,7 @@ class GrpcTransport:
         self._closing = threading.Event()
         self._look_up = threading.Event()
         """Cuts short the pause between two attempts."""
-        self._lookout = Lookout(credentials, self._on_takeover)
+        self._lookout = Lookout(addresses, credentials, self._move_to)
         self._new_leader: Address | None = None
         self._stream: Stream | None = None
         self._on_closed: list[Callable[[], None]] | None = None
@@ -120,7 +120,7 @@ class GrpcTransport:
                     _log.warning("waiting for a coordinator at %s (%s)", where, self._last_failure)
             self._look_up.wait(delay)
 
-    def _on_takeover(self, named: Address) -> None:
+    def _move_to(self, named: Address) -> None:
         with self._lock:
             if self._stream is not None and self._stream.named != named:
                 self._stream.cancel()
@@ -170,11 +170,10 @@ class GrpcTransport:
             if not self._wanted or self._new_leader not in (None, named):
                 return False
             _process.note_peer(numeric)
-            self._session.local_host = local_host(numeric) or self._session.local_host
+            self._session.route_from(local_host(numeric))
             channel = open_channel(named, numeric, self._credentials.tls)
             stream = self._stream = Stream(self._session, named, channel, self._credentials)
-        others = set(self._addresses) - {named}
-        code, details = stream.run(timeout, lambda: self._lookout.watch_only(others))
+        code, details = stream.run(timeout, lambda: self._on_welcome(named, numeric))
         reached = self._session.welcome is not None
         if why := why_denied(numeric, self._credentials.tls, code, details, reached_before=reached):
             self._session.end(Error(ErrorCode.ACCESS_DENIED, f"{named} {why}"))
@@ -185,7 +184,12 @@ class GrpcTransport:
             self._last_failure = f"{named} did not answer"
         else:
             self._last_failure = details
-        if others and not stream.welcomed and self._wanted:
-            # It may be standing by, and take over while an attempt waits for a silent one.
-            self._lookout.watch_only(self._addresses)
+        if not stream.welcomed and self._wanted:
+            self._lookout.on_failed_attempt()
         return stream.welcomed
+
+    def _on_welcome(self, named: Address, numeric: Address) -> None:
+        if (relayed := self._session.relayed) is None:
+            self._lookout.on_coordinator(named)
+        else:
+            self._lookout.on_relay(named, numeric, relayed.heartbeat_timeout)

@@ -23,6 +23,10 @@ class Office:
         self._engine: Engine | None = None
 
     @property
+    def leads(self) -> bool:
+        return self._engine is not None
+
+    @property
     def engine(self) -> Engine:
         if self._engine is None:
             raise NotLeading

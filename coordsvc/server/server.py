@@ -3,18 +3,25 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, Self, TypeVar
 
 import grpc
-from grpc_reflection.v1alpha import reflection
 
 from coordsvc.core import Refused, Timing
-from coordsvc.server.access import OPEN, Access, TokenCheck
+from coordsvc.server.access import OPEN, Access
 from coordsvc.server.addresses import ListenError, bind, bindable, from_here, is_exposed, resolved
+from coordsvc.server.background import stop, unless_it_ends
 from coordsvc.server.engine import NotLeading
 from coordsvc.server.http import HttpServer
+from coordsvc.server.listening import (
+    add_services,
+    guarded_server,
+    permitted,
+    server_options,
+    warn_if_exposed,
+)
 from coordsvc.server.office import Office
 from coordsvc.server.routes import respond
 from coordsvc.server.strangers import Strangers
@@ -22,16 +29,13 @@ from coordsvc.server.streams import Context
 from coordsvc.server.xla import JaxService, JaxSettings
 from coordsvc.store import MemoryStore, Store
 from coordsvc_client._address import Address
-from coordsvc_client._channel import HEALTH
-from coordsvc_proto import admin, limits, wire
+from coordsvc_proto import admin, wire
 from coordsvc_proto.checks import Invalid
 
 _log = logging.getLogger("coordsvc.server")
 _T = TypeVar("_T")
 
 DEFAULT_HEARTBEAT_TIMEOUT = 10.0
-_PENDING_STREAMS = 100_000
-_LONGEST_MS = 2**31 - 2
 
 
 def run_event_loop(main: Coroutine[Any, Any, _T]) -> _T:
@@ -63,8 +67,7 @@ class Server:
         self._access = access
         self._strangers = Strangers()
         self._ports: set[int] = set()
-        self._timing = timing
-        self._heartbeat_timeout = heartbeat_timeout
+        self._timeouts = admin.Timeouts(heartbeat_timeout, timing.reconnect_grace)
         self._store = store or MemoryStore()
         self._names_its_store = store is not None
         self._office = Office(timing, self._store)
@@ -74,7 +77,7 @@ class Server:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._store.close)
             # The addresses come first, so that a server that cannot start creates no store.
-            numeric = self._permitted(self.address, "--listen")
+            numeric = permitted(self.address, "--listen", self._access)
             jax_numeric = self._permitted_for_jax()
             if self._http_listen is not None:
                 await self._serve_http(self._http_listen, stack)
@@ -86,22 +89,13 @@ class Server:
                 self._strangers.ports = self._ports
                 stack.callback(asyncio.create_task(self._strangers.keep_out()).cancel)
             self._running = asyncio.create_task(self._office.hold())
-            stack.push_async_callback(self._leave_office)
+            stack.push_async_callback(stop, self._running)
             self._stack = stack.pop_all()
         if self._names_its_store:
             _log.info("keeping jobs in %s", self._store)
         _log.info("listening on %s", self.address)
-        self._warn_if_exposed(self.address, numeric, "join, read and end its jobs")
+        warn_if_exposed(self.address, numeric, self._access, "join, read and end its jobs")
         return self
-
-    def _permitted(self, address: Address, flag: str) -> list[Address]:
-        numeric = resolved(address, flag)
-        if is_exposed(numeric) and not (self._access.is_guarded or self._access.insecure):
-            raise Invalid(
-                f"{flag} {address} would be open to anyone who can reach it; set COORDSVC_TOKEN, "
-                "give --token-file, give --tls-ca for mutual TLS, or accept that with --insecure"
-            )
-        return bindable(address, numeric)
 
     def _permitted_for_jax(self) -> list[Address]:
         if (address := self.jax_address) is None:
@@ -117,19 +111,8 @@ class Server:
             raise ListenError("--jax-listen has the port of another flag; give each its own")
         return bindable(address, numeric)
 
-    def _warn_if_exposed(self, address: Address, numeric: list[Address], what: str) -> None:
-        if is_exposed(numeric) and not self._access.is_guarded:
-            _log.warning("anyone who can reach %s can %s", address, what)
-        elif is_exposed(numeric) and self._access.tls is None:
-            _log.warning("%s has no TLS, so whoever sees its traffic can read the token", address)
-
     async def _serve_grpc(self, numeric: list[Address], stack: AsyncExitStack) -> None:
-        checks = [TokenCheck(self._access, self._office.health.open_methods)]
-        options = self._options()
-        options += [("grpc.max_concurrent_streams", limits.MAX_STREAMS)] * self._access.is_guarded
-        self._grpc = grpc.aio.server(
-            interceptors=checks if self._access.token else None, options=options
-        )
+        self._grpc = guarded_server(self._access, self._office.health, self._timeouts)
         self._add_services()
         self.address = bind(self._grpc, self._access, self.address, numeric)
         self._ports.add(self.address.port)
@@ -141,7 +124,7 @@ class Server:
             return
         # JAX's client has either mutual TLS or none, and a stream open for each key it awaits.
         mutual = self._access.is_mutual
-        server = grpc.aio.server(options=self._options())
+        server = grpc.aio.server(options=server_options(self._timeouts))
         self._jax.add_to(server, self._strangers.vouch_for if mutual else lambda _: None)
         address = bind(server, self._access if mutual else OPEN, self.jax_address, numeric)
         self.jax_address = address
@@ -154,7 +137,7 @@ class Server:
             _log.warning("anyone who can reach %s can join, read and end that job", address)
 
     async def _serve_http(self, address: Address, stack: AsyncExitStack) -> None:
-        numeric = self._permitted(address, "--http-listen")
+        numeric = permitted(address, "--http-listen", self._access)
         if address.port and address.port == self.address.port:
             raise ListenError("--listen and --http-listen have the same port; give each its own")
         http = HttpServer(partial(respond, self._office), self._access)
@@ -168,7 +151,7 @@ class Server:
         _log.info("the status page is at %s://%s/, and metrics at /metrics", scheme, address)
         if self._access.token:
             _log.info("a browser will ask for a password, which is the token")
-        self._warn_if_exposed(address, numeric, "read its jobs' status")
+        warn_if_exposed(address, numeric, self._access, "read its jobs' status")
 
     @property
     def local_address(self) -> Address:
@@ -182,51 +165,16 @@ class Server:
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
 
-    async def _leave_office(self) -> None:
-        self._running.cancel()
-        await asyncio.wait([self._running])
-        with suppress(asyncio.CancelledError):
-            self._running.result()
-
     async def run_until(self, work: Coroutine[Any, Any, _T]) -> _T:
         """Awaits `work`, unless the coordinator breaks first: then raises the cause."""
-        task = asyncio.create_task(work)
-        try:
-            await asyncio.wait([task, self._running], return_when=asyncio.FIRST_COMPLETED)
-            if self._running.done():
-                self._running.result()
-            return task.result()
-        finally:
-            task.cancel()
-
-    def _options(self) -> list[tuple[str, int]]:
-        # The server cannot tell a stream that its own ping closed from any other, so the grace
-        # period follows both, and is taken out of the ping's share of the heartbeat timeout.
-        heartbeat = self._heartbeat_timeout
-        ping_timeout = _milliseconds(max(heartbeat - self._timing.reconnect_grace, heartbeat / 2))
-        return [
-            ("grpc.so_reuseport", 0),  # Else a second server would silently share the port.
-            ("grpc.keepalive_time_ms", _milliseconds(heartbeat / 10)),
-            ("grpc.keepalive_timeout_ms", ping_timeout),
-            ("grpc.http2.ping_timeout_ms", ping_timeout),
-            ("grpc.keepalive_permit_without_calls", 1),
-            ("grpc.http2.max_pings_without_data", 0),
-            ("grpc.http2.max_ping_strikes", 0),
-            ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES),
-            # By default gRPC drops streams when a few thousand workers start at once.
-            ("grpc.server.max_pending_requests", _PENDING_STREAMS),
-            ("grpc.server.max_pending_requests_hard_limit", _PENDING_STREAMS),
-        ]
+        return await unless_it_ends(self._running, work)
 
     def _add_services(self) -> None:
         methods: dict[str, Any] = {"Session": grpc.stream_stream_rpc_method_handler(self._session)}
         for kind, name in admin.METHODS.items():
             methods[name] = grpc.unary_unary_rpc_method_handler(partial(self._command, kind))
-        handler = grpc.method_handlers_generic_handler(wire.SERVICE, methods)
-        self._grpc.add_generic_rpc_handlers([handler])
-        self._office.health.add_to(self._grpc, self._strangers.vouch_for)
-        services = (wire.SERVICE, HEALTH, reflection.SERVICE_NAME)
-        reflection.enable_server_reflection(services, self._grpc)
+        methods["GetTimeouts"] = grpc.unary_unary_rpc_method_handler(self._get_timeouts)
+        add_services(self._grpc, methods, self._office.health, self._strangers)
 
     async def _session(self, batches: AsyncIterator[bytes], context: Context) -> None:
         self._strangers.vouch_for(context.peer())
@@ -234,6 +182,12 @@ class Server:
             await self._office.streams.serve(self._office.engine, batches, context)
         except NotLeading as state:
             await context.abort(grpc.StatusCode.UNAVAILABLE, str(state))
+
+    async def _get_timeouts(self, _: bytes, context: Context) -> bytes:
+        self._strangers.vouch_for(context.peer())
+        if not self._office.leads:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, wire.NOT_LEADING)
+        return wire.serialize(self._timeouts)
 
     async def _command(self, kind: type[admin.Command], request: bytes, context: Context) -> bytes:
         self._strangers.vouch_for(context.peer())
@@ -252,7 +206,3 @@ class Server:
             details = reply.message[:600]
             await context.abort(grpc.StatusCode.NOT_FOUND if reply.unknown_job else code, details)
         return wire.serialize(reply)
-
-
-def _milliseconds(seconds: float) -> int:
-    return max(1, round(min(seconds * 1000, _LONGEST_MS)))

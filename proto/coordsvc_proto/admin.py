@@ -72,6 +72,13 @@ class ExitOutcome:
     task_state: str
 
 
+@dataclass(frozen=True, slots=True)
+class Timeouts:
+    heartbeat_timeout: float
+    reconnect_grace: float
+    relayed: bool = False
+
+
 Command = (
     ListJobsRequest
     | GetJobRequest

@@ -148,14 +148,26 @@ class Hello(_message.Message):
     def __init__(self, job: _Optional[str] = ..., task_id: _Optional[int] = ..., nonce: _Optional[bytes] = ..., attempt: _Optional[int] = ..., job_uid: _Optional[str] = ..., open_calls: _Optional[_Iterable[int]] = ..., num_tasks: _Optional[int] = ..., min_tasks: _Optional[int] = ..., max_tasks: _Optional[int] = ..., unrecoverable: bool = ..., metadata: _Optional[bytes] = ..., launch_id: _Optional[str] = ..., mark: _Optional[bytes] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("job_uid", "incarnation", "revision")
+    __slots__ = ("job_uid", "incarnation", "revision", "relayed")
     JOB_UID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    RELAYED_FIELD_NUMBER: _ClassVar[int]
     job_uid: str
     incarnation: int
     revision: int
-    def __init__(self, job_uid: _Optional[str] = ..., incarnation: _Optional[int] = ..., revision: _Optional[int] = ...) -> None: ...
+    relayed: Relayed
+    def __init__(self, job_uid: _Optional[str] = ..., incarnation: _Optional[int] = ..., revision: _Optional[int] = ..., relayed: _Optional[_Union[Relayed, _Mapping]] = ...) -> None: ...
+
+class Relayed(_message.Message):
+    __slots__ = ("host", "encrypted", "heartbeat_timeout")
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    ENCRYPTED_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    host: str
+    encrypted: bool
+    heartbeat_timeout: float
+    def __init__(self, host: _Optional[str] = ..., encrypted: bool = ..., heartbeat_timeout: _Optional[float] = ...) -> None: ...
 
 class Goodbye(_message.Message):
     __slots__ = ("error",)
@@ -630,3 +642,17 @@ class ExitOutcome(_message.Message):
     job_state: str
     task_state: str
     def __init__(self, job_state: _Optional[str] = ..., task_state: _Optional[str] = ...) -> None: ...
+
+class GetTimeoutsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Timeouts(_message.Message):
+    __slots__ = ("heartbeat_timeout", "reconnect_grace", "relayed")
+    HEARTBEAT_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    RECONNECT_GRACE_FIELD_NUMBER: _ClassVar[int]
+    RELAYED_FIELD_NUMBER: _ClassVar[int]
+    heartbeat_timeout: float
+    reconnect_grace: float
+    relayed: bool
+    def __init__(self, heartbeat_timeout: _Optional[float] = ..., reconnect_grace: _Optional[float] = ..., relayed: bool = ...) -> None: ...

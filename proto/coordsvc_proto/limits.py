@@ -63,6 +63,14 @@ MAX_UNSTORED_BYTES = 1 * _MIB
 # Large answers being written at once, to all streams: enough to keep a fast network busy.
 MAX_WRITING_BYTES = 64 * _MIB
 
+# A relay must go on reading for its other tasks, so it ends a stream that is this far behind. It
+# leaves room for the largest answer.
+MAX_RELAY_BACKLOG_BYTES = 256 * _MIB
+# What one stream may have queued in front of a relay's other tasks: frames that the coordinator has
+# yet to read, and of those, the reads of keys or status, whose answers can be large.
+MAX_RELAY_FRAMES = 1024
+MAX_RELAY_READS = 8
+
 # Connections that have not authenticated: enough for thousands of workers that start at once, and
 # long enough for their handshakes on a busy coordinator.
 MAX_STRANGERS = 10_000

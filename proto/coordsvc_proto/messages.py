@@ -12,7 +12,7 @@ from coordsvc_proto.status import JobStatus, Sample
 from coordsvc_proto.taskset import NO_TASKS, TaskSet
 from coordsvc_proto.value import value
 
-REVISION = 2
+REVISION = 3
 """Of `coordinator.proto`. Raise it with each release that adds to that file."""
 NONCE_BYTES = 16
 COUNTER_RANGE = range(-(2**63), 2**63)
@@ -345,10 +345,18 @@ Answer = Error | Done | RoundStarted | StepStale | Released | Survivors | KeyVal
 
 
 @value
+class Relayed:
+    host: str
+    encrypted: bool
+    heartbeat_timeout: float
+
+
+@value
 class Welcome:
     job_uid: str
     incarnation: int
     revision: int = REVISION
+    relayed: Relayed | None = None
 
 
 @value

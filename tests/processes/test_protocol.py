@@ -42,7 +42,7 @@ class Stream:
         self.send(*[hello(each, job=job, task_id=each, num_tasks=num_tasks) for each in task_ids])
         for _ in task_ids:
             welcome = self.receive().welcome
-            assert (welcome.incarnation, welcome.revision) == (1, 2)
+            assert (welcome.incarnation, welcome.revision) == (1, 3)
 
 
 def hello(slot, **fields):
@@ -217,7 +217,7 @@ def test_the_client_skips_news_from_a_later_revision():
         news = pb.ServerFrame(slots=[0], call_ids=[0])
         news.MergeFromString(b"\xfa\x07\x00")  # An empty message in field 127.
         for frame in (frame for batch in batches for frame in batch.frames):
-            body = {"done": {}} if frame.call.id else {"welcome": {"revision": 3}}
+            body = {"done": {}} if frame.call.id else {"welcome": {"revision": 99}}
             answer = pb.ServerFrame(slots=[0], call_ids=[frame.call.id], **body)
             yield pb.ServerBatch(frames=[news, answer]).SerializeToString()
 
