@@ -39,7 +39,9 @@ _UNUSABLE_KEYS = {
 }
 
 
-def add_flags(parser: argparse.ArgumentParser, *, serving: bool = False) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, *, serving: bool = False, relaying: bool = False
+) -> None:
     add = parser.add_argument_group("access").add_argument
     for name, meaning in _HELP.items():
         if serving and name == "tls_ca":
@@ -47,8 +49,11 @@ def add_flags(parser: argparse.ArgumentParser, *, serving: bool = False) -> None
         if not (serving and name == "tls_server_name"):
             add(flag(name), metavar="NAME" if name.endswith("name") else "FILE", help=meaning)
     refuse_token_flag(parser)
-    if serving:
+    if serving or relaying:
         add("--insecure", action="store_true", help="allow any address with no token or mutual TLS")
+    if relaying:
+        meaning = "show --tls-cert only to the tasks, and ask them for none (default: mutual TLS)"
+        add("--one-way-tls", action="store_true", help=meaning)
 
 
 def refuse_token_flag(parser: argparse.ArgumentParser) -> None:
@@ -70,6 +75,19 @@ def of_server(arguments: argparse.Namespace) -> Access:
 def of_embedded(workers: Credentials) -> Access:
     """The coordinator and its workers show the same certificate."""
     return _checked(Access(workers.token, workers.tls))
+
+
+def of_relay(arguments: argparse.Namespace) -> tuple[Access, Credentials]:
+    """What it asks of its tasks, and what it shows the coordinator: never more than the first."""
+    upward = credentials(arguments)
+    if (tls := upward.tls) is None or tls.cert is None:
+        if arguments.one_way_tls:
+            raise Invalid("--one-way-tls needs --tls-ca, --tls-cert and --tls-key; give all three")
+        return Access(upward.token, None, arguments.insecure), upward
+    if arguments.one_way_tls:
+        upward = replace(upward, tls=replace(tls, cert=None, key=None))
+        tls = replace(tls, ca=None)
+    return _checked(Access(upward.token, tls, arguments.insecure)), upward
 
 
 @contextmanager

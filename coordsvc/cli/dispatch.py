@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from coordsvc.cli import abort, access, chaos, delete, demo, exclude, run, serve, status
+from coordsvc.cli import abort, access, chaos, delete, demo, exclude, relay, run, serve, status
 from coordsvc.launch import StartError
 from coordsvc.server import ListenError
 from coordsvc.store import StoreError
@@ -16,7 +16,7 @@ from coordsvc_client import CoordinationError
 from coordsvc_client._channel import start_grpc
 from coordsvc_proto.checks import Invalid
 
-_COMMANDS = (serve, run, status, exclude, abort, delete, demo, chaos)
+_COMMANDS = (serve, relay, run, status, exclude, abort, delete, demo, chaos)
 
 
 def dispatch(argv: Sequence[str] | None) -> int:

@@ -14,7 +14,7 @@ from coordsvc.server.server import DEFAULT_HEARTBEAT_TIMEOUT
 from coordsvc.server.xla import JaxSettings
 from coordsvc.store import Store
 from coordsvc.text import flag
-from coordsvc_client._address import DEFAULT_ADDRESS, parse_address, parse_addresses
+from coordsvc_client._address import DEFAULT_ADDRESS, Address, parse_address, parse_addresses
 from coordsvc_client._admin import ask
 from coordsvc_client._environment import Environment
 from coordsvc_proto import admin
@@ -65,11 +65,14 @@ def add_address(parser: argparse.ArgumentParser) -> None:
     access.add_flags(parser)
 
 
-def ask_coordinator(arguments: argparse.Namespace, command: admin.Command, kind: type[_R]) -> _R:
+def given_addresses(arguments: argparse.Namespace) -> list[Address]:
     if arguments.address is None:
-        addresses = Environment(os.environ).addresses(None)
-    else:
-        addresses = parse_addresses(arguments.address, "--address")
+        return Environment(os.environ).addresses(None)
+    return parse_addresses(arguments.address, "--address")
+
+
+def ask_coordinator(arguments: argparse.Namespace, command: admin.Command, kind: type[_R]) -> _R:
+    addresses = given_addresses(arguments)
     if "credentials" not in arguments:  # Once, since a token file may be a pipe.
         arguments.credentials = access.credentials(arguments)
     return ask(addresses, command, kind, credentials=arguments.credentials)

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import secrets
 import shlex
 from dataclasses import replace
 
@@ -10,8 +11,11 @@ from coordsvc.cli.terminal import log_to_stderr
 from coordsvc.launch import Launcher, Plan, fresh_job_name
 from coordsvc.launch.ray_connection import parse_resources, ray_cluster
 from coordsvc.launch.site import Site
+from coordsvc.relay import Relay
 from coordsvc.server import Server, run_event_loop
+from coordsvc.server.access import Access
 from coordsvc_client._address import Address, parse_addresses
+from coordsvc_client._credentials import Credentials
 from coordsvc_proto import checks
 from coordsvc_proto.checks import Invalid
 
@@ -46,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("one launcher a host").add_argument
     add("--first-task", type=natural, default=0, metavar="ID", help="the first task id here")
     add("--num-tasks", type=positive, metavar="N", help="the size of the whole job (default: -n)")
+    add("--relay", action="store_true", help="let the workers here share one stream to --address")
     add = parser.add_argument_group("on a Ray cluster").add_argument
     add("--ray", metavar="ADDRESS", help="run the workers there: its head's host:port, or auto")
     add("--ray-resources", metavar="NAME=AMOUNT,...", help="for each worker (default: CPU=1)")
@@ -62,6 +67,10 @@ def main(arguments: argparse.Namespace) -> int:
 
 def launch(arguments: argparse.Namespace) -> int:
     plan = _plan(arguments)
+    if arguments.relay and arguments.address is None:
+        raise Invalid("--relay needs a coordinator to relay to; give its --address")
+    if arguments.relay and arguments.ray is not None:
+        raise Invalid("--relay serves this machine alone; with --ray, leave it out")
     if arguments.ray is None:
         if arguments.ray_resources is not None:
             raise Invalid("--ray-resources has no effect without --ray; give that too")
@@ -94,7 +103,19 @@ def _run(
         raise Invalid(f"{flags[0]} has no effect with --address; give it to coordsvc serve")
     addresses = parse_addresses(arguments.address, "--address")
     _announce(plan, ",".join(map(str, addresses)), access.given_flags(arguments))
+    if arguments.relay:
+        return run_event_loop(_run_behind_a_relay(plan, addresses))
     return run_event_loop(Launcher(plan, addresses, site=site).run())
+
+
+async def _run_behind_a_relay(plan: Plan, addresses: list[Address]) -> int:
+    """The workers die with this process, so they need no other address than its relay's."""
+    upward = plan.credentials
+    # It has no TLS on loopback, so a token keeps other users from borrowing our certificate.
+    token = upward.token or (secrets.token_hex(32) if upward.tls else None)
+    async with Relay(Address("127.0.0.1", 0), addresses, Access(token), upward) as relay:
+        plan = replace(plan, relay=(relay.address, Credentials(token)))
+        return await relay.run_until(Launcher(plan, addresses).run())
 
 
 async def _run_embedded(

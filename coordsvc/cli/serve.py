@@ -1,24 +1,15 @@
 """Run a coordinator until SIGTERM or Ctrl-C."""
 
 import argparse
-import asyncio
-import logging
-import resource
-import signal
-from contextlib import suppress
 
 from coordsvc.cli import access, jax_flags, options
-from coordsvc.cli.json_log import log_json_to_stderr
-from coordsvc.cli.terminal import log_to_stderr
+from coordsvc.cli.service import add_log_format, run_until_stopped
 from coordsvc.core import Timing
-from coordsvc.server import Server, run_event_loop
 from coordsvc.server.garbage import collect_in_proportion
 from coordsvc.store import DEFAULT_STORE, parse_store
 from coordsvc_client._address import DEFAULT_ADDRESS
 from coordsvc_client._credentials import Certificates, read_certificates
 from coordsvc_proto.checks import Invalid
-
-_log = logging.getLogger("coordsvc.server")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,13 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long tasks may take to return after a restart or failover (default: %(default)g)",
     )
-    parser.add_argument(
-        "--log-format",
-        type=lambda text: text.strip().lower(),
-        choices=("text", "json"),
-        default="text",
-        help="json gives one object a line (default: text)",
-    )
+    add_log_format(parser)
     jax_flags.add_to_serve(parser)
     access.add_flags(parser, serving=True)
     add = parser.add_argument_group("TLS to etcd").add_argument
@@ -57,13 +42,8 @@ def main(arguments: argparse.Namespace) -> int:
     server = options.make_server(
         arguments, DEFAULT_ADDRESS, allowed, store, arguments.recovery_grace, jax
     )
-    if arguments.log_format == "json":
-        log_json_to_stderr()
-    else:
-        log_to_stderr(beside_workers=False)
-    _take_all_descriptors()
     collect_in_proportion()
-    run_event_loop(_serve(server))
+    run_until_stopped(server, arguments.log_format)
     return 0
 
 
@@ -74,19 +54,3 @@ def _etcd_certificates(arguments: argparse.Namespace) -> Certificates | None:
     if arguments.etcd_ca is None:
         raise Invalid("TLS to etcd needs the authority that signed its members; give --etcd-ca")
     return read_certificates(*files)
-
-
-def _take_all_descriptors() -> None:
-    """Each worker needs one, and the usual soft limit is 1024."""
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-async def _serve(server: Server) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with server:
-        await server.run_until(stop.wait())
-    _log.info("stopped")

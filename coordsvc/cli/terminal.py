@@ -7,6 +7,8 @@ from io import TextIOBase
 
 from coordsvc.text import printable
 
+_PARTS = {"coordsvc.launcher": "launcher", "coordsvc.relay": "relay"}
+
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     cells = [[printable(cell) for cell in row] for row in rows]
@@ -17,7 +19,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 class _Formatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        record.part = "launcher" if record.name == "coordsvc.launcher" else "coordinator"
+        record.part = _PARTS.get(record.name, "coordinator")
         return printable(super().formatMessage(record))
 
 

@@ -28,12 +28,15 @@ class Plan:
     environment: Mapping[str, str] = field(default_factory=dict)
     credentials: Credentials = NO_CREDENTIALS
     jax_address: Address | None = None
+    relay: tuple[Address, Credentials] | None = None
+    """What the workers are given in place of the coordinator's address and credentials."""
 
     def worker_environment(
         self, address: str, task_id: int, launch_id: str, inherited: Mapping[str, str] = os.environ
     ) -> dict[str, str]:
+        target, credentials = self.relay or (address, self.credentials)
         ours = {
-            "COORDSVC_ADDRESS": address,
+            "COORDSVC_ADDRESS": target,
             "COORDSVC_JOB": self.job,
             "COORDSVC_TASK_ID": task_id,
             "COORDSVC_NUM_TASKS": self.num_tasks,
@@ -44,7 +47,7 @@ class Plan:
         return {
             "PYTHONUNBUFFERED": "1",  # Or a killed worker's last lines would die in its buffer.
             **inherited,
-            **self.credentials.environment,
+            **credentials.environment,
             **jax_environment(self.jax_address, task_id, self.num_tasks, self.credentials),
             **self.environment,
             **{name: str(value) for name, value in ours.items() if value is not None},
