@@ -8,7 +8,7 @@ from collections import deque
 
 from coordsvc.chaos.history import Event, History
 from coordsvc.chaos.recorder import Recorder
-from coordsvc.core import Coordinator, Link, Received, StreamClosed, Tick, Timing
+from coordsvc.core import Coordinator, Disconnected, Link, Received, StreamClosed, Tick, Timing
 from coordsvc.store import MemoryStore
 from coordsvc_client import Client, _lifetime
 from coordsvc_client._caller import Caller
@@ -18,7 +18,7 @@ from coordsvc_client._session import Session
 from coordsvc_client._waiters import run_blocking
 from coordsvc_client._witness import watch
 from coordsvc_proto import wire
-from coordsvc_proto.messages import ClientFrame, Error, ErrorCode, Hello, ServerFrame
+from coordsvc_proto.messages import ClientFrame, Detach, Error, ErrorCode, Hello, ServerFrame
 from tests.simulation.kernel import Clock, Process, Waiter
 
 HEARTBEAT_TIMEOUT = 4.0
@@ -37,6 +37,7 @@ class Cluster:
         self.writes = 0
         self.workers = []
         self.streams = {}
+        self.relays = []
         self.core = None
         self._streams_opened = 0
         self._starts = 0
@@ -85,10 +86,29 @@ class Cluster:
     def over_the_wire(self, frame):
         return (wire.parse(type(frame), wire.serialize(frame)) if self.encode else frame).body
 
-    def open_stream(self, worker):
+    def open_stream(self, client, server=None):
+        """Each end is a worker, a relay or, by default for the server, the coordinator."""
         self._streams_opened += 1
-        stream = self.streams[self._streams_opened] = Stream(self, worker, self._streams_opened)
+        server = server or self
+        stream = Stream(self, client, server, self._streams_opened)
+        server.streams[stream.number] = stream
         return stream
+
+    def run(self, action):
+        action()
+
+    def on_message(self, stream, message):
+        """From a worker it is one plain value, and from a relay a `ClientBatch`."""
+        if isinstance(message, bytes):
+            frames = [wire.decode(ClientFrame, each) for each in wire.client_frames(message)]
+        else:
+            frames = [ClientFrame(0, self.over_the_wire(ClientFrame(0, message)))]
+        for frame in frames:
+            link, body = Link(stream.number, frame.slot), frame.body
+            self.handle(Disconnected(link) if isinstance(body, Detach) else Received(link, body))
+
+    def on_stream_closed(self, stream):
+        self.handle(StreamClosed(stream.number))
 
     def delay(self):
         return self.random.expovariate(1 / self.latency) if self.latency else 0.0
@@ -120,9 +140,13 @@ class Cluster:
     def _send(self, effects):
         for send in effects.sends:
             body = self.over_the_wire(ServerFrame((), (), send.body))
+            recipients = {}
             for link, call_id in send.to:
-                if link.stream in self.streams:
-                    self.streams[link.stream].to_client((call_id, body, send.mark))
+                recipients.setdefault(link.stream, []).append((link.slot, call_id))
+            for number, pairs in recipients.items():
+                if number in self.streams:
+                    slots, call_ids = zip(*pairs, strict=True)
+                    self.streams[number].to_client(ServerFrame(slots, call_ids, body, send.mark))
 
     def _crash_in_mid_write(self, doom, effects):
         self.core = None
@@ -142,25 +166,25 @@ class Cluster:
 class Stream:
     """Delivers in order, each way, until a fault. Each end hears of its closing separately."""
 
-    def __init__(self, cluster, worker, number):
+    def __init__(self, cluster, client, server, number):
+        self.number = number
+        self.server = server
         self._cluster = cluster
-        self._worker = worker
-        self._link = Link(number, 0)
+        self._client = client
         self.loses_requests = self.loses_replies = False
         self._last_up = self._last_down = 0.0
 
     def to_server(self, message):
         def arrive():
-            if not self.loses_requests and self._link.stream in self._cluster.streams:
-                body = self._cluster.over_the_wire(ClientFrame(0, message))
-                self._cluster.handle(Received(self._link, body))
+            if not self.loses_requests and self.number in self.server.streams:
+                self.server.on_message(self, message)
 
-        self._upstream(arrive)
+        self._upstream(lambda: self.server.run(arrive))
 
     def to_client(self, frame):
         def arrive():
             if not self.loses_replies:
-                self._worker.run(lambda: self._worker.on_frame(self, *frame))
+                self._client.run(lambda: self._client.on_frame(self, frame))
 
         self._downstream(arrive)
 
@@ -191,11 +215,14 @@ class Stream:
         self._cluster.clock.at(self._last_down, action)
 
     def _server_notices(self):
-        if self._cluster.streams.pop(self._link.stream, None):
-            self._cluster.handle(StreamClosed(self._link.stream))
+        def notice():
+            if self.server.streams.pop(self.number, None):
+                self.server.on_stream_closed(self)
+
+        self.server.run(notice)
 
     def _client_notices(self):
-        self._worker.run(lambda: self._worker.on_closed(self))
+        self._client.run(lambda: self._client.on_closed(self))
 
 
 class Worker(Process):
@@ -217,6 +244,7 @@ class Worker(Process):
         self.recording = True
         self._connect_timeout = connect_timeout
         self._outage = None
+        self._silent_relay = None
         self._recorder = None
         self._waking = False
         self._pauses = 0
@@ -266,14 +294,15 @@ class Worker(Process):
         self._hang_up()
         on_closed()
 
-    def on_frame(self, stream, call_id, body, mark):
+    def on_frame(self, stream, frame):
         if stream is self.stream:
-            self.session.receive(call_id, body, mark)
+            self.session.receive(*frame.call_ids, frame.body, frame.mark)
             if self.session.connected:
                 self._outage = None
 
     def on_closed(self, stream):
         if stream is self.stream:
+            self._silent_relay = stream.server if getattr(stream.server, "paused", False) else None
             self._hang_up()
             self.session.stream_closed()
             if self._outage is None:
@@ -287,13 +316,21 @@ class Worker(Process):
         if self._outage is None:
             self._outage = Outage(self.clock.now, self._connect_timeout, self.cluster.random.random)
         hello = self.session.stream_opened()
-        if self.offline or self.cluster.core is None:
+        relay = self._next_relay()
+        if self.offline or (relay is None and self.cluster.core is None):
             self._back_off()
             return
-        stream = self.stream = self.cluster.open_stream(self)
+        stream = self.stream = self.cluster.open_stream(self, relay)
         stream.to_server(hello)
         timeout = self._outage.attempt_timeout(self.clock.now)
         self.after(timeout, lambda: self.session.connected or self.on_closed(stream))
+
+    def _next_relay(self):
+        """Its own or the next, or None for the coordinator. It keeps off one that went silent."""
+        relays = self.cluster.relays
+        first = (self.task_id or 0) % len(relays) if relays else 0
+        usable = (each for each in (*relays[first:], *relays[:first]) if each.trunk is not None)
+        return next((each for each in usable if each is not self._silent_relay), None)
 
     def _back_off(self):
         if (delay := self._outage.delay_after_failure(self.clock.now)) is None:

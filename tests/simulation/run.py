@@ -22,6 +22,7 @@ from coordsvc_client import (
 )
 from coordsvc_proto import admin
 from tests.simulation.cluster import HEARTBEAT_TIMEOUT, Cluster, Worker
+from tests.simulation.relay import Relay
 
 FAULTS = (
     "kill",
@@ -40,6 +41,7 @@ FAULTS = (
     "crash before storing",
     "crash before sending",
 )
+RELAY_FAULTS = ("kill relay", "pause relay", "cut relay", "silence relay")
 STEP_SECONDS = 1.0
 TIME_TO_RECOVER = 2000.0
 
@@ -57,6 +59,9 @@ class Run:
         self.policy = chance.choice(["fail", "fail", "exclude"])
         # Each run has only some kinds of fault and of call, so that rare mixes get their turn.
         self.kinds = chance.sample(FAULTS, chance.randint(1, len(FAULTS)))
+        if seed % 5 == 0:
+            self.cluster.relays = [Relay(self.cluster) for _ in range(chance.randint(1, 2))]
+            self.kinds += chance.sample(RELAY_FAULTS, chance.randint(1, len(RELAY_FAULTS)))
         self.features = {
             feature
             for feature in ("setup", "pairs", "side", "retry", "counter", "cancel", "watch")
@@ -94,6 +99,7 @@ class Run:
             cluster.handle(admin.DeleteJobRequest("job"))
             cluster.history.memory += [empty, cluster.coordinator_size()]
         self.check_the_program()
+        self.check_the_relays()
         found = violations(cluster.history)
         cluster.close()
         return found | ({"the program": self.problems} if self.problems else {})
@@ -105,6 +111,12 @@ class Run:
             self.problems.append("an increment was lost")
         if max(self.increments, default=0) > self.attempted_increments:
             self.problems.append("an increment was counted twice")
+
+    def check_the_relays(self):
+        for relay in self.cluster.relays:
+            self.problems += relay.problems
+            if not self.running and relay.trunk is not None and relay.size:
+                self.problems.append("a relay remembers clients that have gone")
 
     def start_later(self, task_id, delay):
         self.running += 1
@@ -267,6 +279,26 @@ class Run:
     def exclude(self, victim, alive, seconds):
         self.cluster.handle(admin.ExcludeTaskRequest("job", victim.task_id))
 
+    def kill_relay(self, victim, alive, seconds):
+        return self.strike_relay(victim, lambda relay: relay.restart_after(seconds))
+
+    def pause_relay(self, victim, alive, seconds):
+        return self.strike_relay(victim, lambda relay: relay.pause_for(seconds))
+
+    def cut_relay(self, victim, alive, seconds):
+        return self.strike_relay(victim, lambda relay: relay.trunk.cut())
+
+    def silence_relay(self, victim, alive, seconds):
+        return self.strike_relay(victim, lambda relay: relay.trunk.go_silent())
+
+    def strike_relay(self, victim, strike):
+        """It fires only on a relay that carries the victim."""
+        relay = victim.stream and victim.stream.server
+        if relay not in self.cluster.relays or relay.trunk is None or relay.paused:
+            return False
+        strike(relay)
+        return True
+
     def crash_coordinator(self, victim, alive, seconds):
         if self.cluster.core is None:
             return False
@@ -292,5 +324,6 @@ if __name__ == "__main__":
     found = run.play()
     print(f"{run.num_tasks} tasks (min {run.min_tasks}), {run.steps} steps, {sorted(run.features)}")
     print(f"timeout {run.timeout} ({run.policy}), faults {dict(run.fired)}")
+    print(f"{len(run.cluster.relays)} relays")
     print(*run.cluster.log, *(f"{name}: {found[name]}" for name in found), sep="\n")
     sys.exit(bool(found))

@@ -1,4 +1,4 @@
-"""A checker that cannot fail proves nothing, so each must catch a bug planted in the core."""
+"""A checker that cannot fail proves nothing, so each must catch a bug planted for it."""
 
 import logging
 from dataclasses import replace
@@ -11,6 +11,7 @@ from coordsvc.core.barriers import Barriers
 from coordsvc.core.job import Job
 from coordsvc.core.ledger import Ledger
 from coordsvc.core.roster import Roster
+from coordsvc.relay.switchboard import Switchboard
 from coordsvc_proto.messages import Barrier, Released
 from tests.simulation.run import Run
 
@@ -92,6 +93,18 @@ def old_rounds_are_kept(monkeypatch):
     wrap(monkeypatch, Roster, "start_round", start_round)
 
 
+def a_relay_drops_what_it_holds_when_a_client_goes(monkeypatch):
+    def remove(original, switchboard, line):
+        switchboard.take()
+        original(switchboard, line)
+
+    wrap(monkeypatch, Switchboard, "remove", remove)
+
+
+def a_relay_loses_a_detach(monkeypatch):
+    monkeypatch.setattr(Switchboard, "_detach", lambda switchboard, slot: None)
+
+
 BUGS = {
     "agreement": one_member_misses_the_payloads,
     "no-early-release": a_drop_out_is_counted_twice,
@@ -108,6 +121,8 @@ BUGS = {
     [
         *((name, BUGS[name]) for name in CHECKERS),
         ("no-early-release", a_drop_out_takes_a_bystander_along),
+        ("progress", a_relay_drops_what_it_holds_when_a_client_goes),
+        ("the program", a_relay_loses_a_detach),
     ],
 )
 def test_the_checker_catches_its_bug(guarantee, plant, monkeypatch, caplog):

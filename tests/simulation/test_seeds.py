@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from tests.simulation.run import FAULTS, Run
+from tests.simulation.run import FAULTS, RELAY_FAULTS, Run
 
 SEEDS = int(os.environ.get("COORDSVC_SEEDS", "2000"))
 SEEDS_PER_TEST = 250
@@ -25,7 +25,7 @@ def test_every_guarantee_holds(first):
         assert run.play() == {}, f"replay it with: python -m tests.simulation.run {seed}"
         fired += run.fired
         outcomes.update(each.outcome for each in run.cluster.history.operations)
-    assert set(fired) == set(FAULTS)
+    assert set(fired) == {*FAULTS, *RELAY_FAULTS}
     assert {"UNSYNCED", "BARRIER_TIMEOUT", "SUPERSEDED", "PREEMPTED", "cancelled"} <= set(outcomes)
 
 
