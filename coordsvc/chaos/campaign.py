@@ -142,7 +142,7 @@ class Campaign:
 
     async def _follow_the_job(self) -> None:
         while True:
-            if crash := self._rig.coordinator.crash:
+            if crash := self._rig.crash:
                 self._history.job_state, self._history.job_reason = "failed", crash
             elif status := await self._rig.status():
                 self._history.job_state, self._history.job_reason = status.state, status.reason

@@ -9,7 +9,8 @@ from coordsvc.chaos.clock import until
 from coordsvc.chaos.history import Fault
 from coordsvc.chaos.proxy import Proxy
 from coordsvc.chaos.rig import Rig
-from coordsvc.chaos.schedule import Planned
+from coordsvc.chaos.schedule import RELAY_KINDS, Planned
+from coordsvc.chaos.server_process import ServerProcess
 from coordsvc.chaos.worker import Worker
 
 _LONGEST_DELAY = 0.3
@@ -23,10 +24,16 @@ class Injector:
         self._rig = rig
         self._on_fired = on_fired
         self._coordinator_struck = False
+        self._relays_struck: set[ServerProcess] = set()
 
     def is_ready(self, planned: Planned) -> bool:
         """A fault waits for its targets, so that a seed gives the same faults on any machine."""
         if planned.kind == "coordinator" and self._coordinator_struck:
+            return False
+        if (
+            planned.kind in RELAY_KINDS
+            and self._rig.relay_of(*planned.tasks) in self._relays_struck
+        ):
             return False
         workers = (self._rig.workers[task] for task in planned.tasks)
         return all(each.task not in self.struck and (each.in_job or each.done) for each in workers)
@@ -38,6 +45,8 @@ class Injector:
         workers = [self._rig.workers[task] for task in planned.tasks]
         if action == "coordinator":
             await self._crash_coordinator(fault, planned)
+        elif planned.kind in RELAY_KINDS:
+            await self._strike_relay(fault, planned)
         elif victims := [worker for worker in workers if worker.in_job]:
             fault.tasks = tuple(worker.task for worker in victims)
             self.struck.update(fault.tasks)
@@ -105,6 +114,21 @@ class Injector:
         await asyncio.sleep(fault.start + planned.seconds - self._rig.clock())
         for proxy in proxies:
             proxy.heal()
+
+    async def _strike_relay(self, fault: Fault, planned: Planned) -> None:
+        rig = self._rig
+        self._relays_struck.add(relay := rig.relay_of(*planned.tasks))
+        fault.tasks = tuple(task for task in sorted(rig.workers) if rig.relay_of(task) is relay)
+        seconds = f"{planned.seconds:.1f} s"
+        if planned.kind == "kill-relay":
+            self._fired(fault, await relay.kill(), f"SIGKILL to {relay.name}, down for {seconds}")
+            await asyncio.sleep(planned.seconds)
+            await relay.start()
+        else:
+            self._fired(fault, await relay.pause(), f"SIGSTOP to {relay.name} for {seconds}")
+            await asyncio.sleep(planned.seconds)
+            relay.resume()
+        self._relays_struck.discard(relay)
 
     async def _crash_coordinator(self, fault: Fault, planned: Planned) -> None:
         """It dies between storing a release and sending it, as far as one worker can tell."""

@@ -12,6 +12,7 @@ from itertools import pairwise
 from statistics import fmean
 
 from coordsvc.chaos.history import Fault, History, RoundView
+from coordsvc.chaos.schedule import RELAY_KINDS
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,8 @@ def _rejoins(
 
     def back_after(task: int, fault: Fault) -> float | None:
         struck = fault.start
-        if not fault.kind.startswith(("kill", "preempt")) and was_out(task, struck):
+        dies = fault.kind.startswith(("kill", "preempt")) and fault.kind not in RELAY_KINDS
+        if not dies and was_out(task, struck):
             return None  # It was on its way back from an earlier fault.
         back = _next_after(admissions[task], struck)
         return back - struck if back < _next_after(strikes[task], struck) else None

@@ -1,7 +1,8 @@
-"""A worker's network: a loopback proxy to the coordinator that can be cut, stalled or slowed."""
+"""A worker's network: a loopback proxy to its addresses that can be cut, stalled or slowed."""
 
 import asyncio
 from collections import deque
+from functools import partial
 from typing import cast
 
 from coordsvc_client._address import Address
@@ -12,8 +13,9 @@ _FRAME_HEADER, _DATA_FRAME = 9, 0  # Of HTTP/2.
 class Proxy:
     """What it holds back is delivered later, as TCP would resend it, unless it is cut first."""
 
-    def __init__(self, target: Address) -> None:
-        self.target = target
+    def __init__(self, *targets: Address) -> None:
+        self._targets = targets
+        self._servers: list[asyncio.Server] = []
         self.refusing = self.holds_requests = self.holds_replies = False
         self.delay = 0.0
         self.hindered = 0
@@ -22,8 +24,12 @@ class Proxy:
 
     async def start(self) -> None:
         loop = asyncio.get_running_loop()
-        self._server = await loop.create_server(lambda: _End(self), "127.0.0.1", 0)
-        self.address = Address(*self._server.sockets[0].getsockname())
+        for target in self._targets:
+            server = await loop.create_server(partial(_End, self, target), "127.0.0.1", 0)
+            self._servers.append(server)
+        self.addresses = [Address(*each.sockets[0].getsockname()) for each in self._servers]
+        """One for each target."""
+        self.address = self.addresses[0]
 
     @property
     def holds_an_answer(self) -> bool:
@@ -52,18 +58,20 @@ class Proxy:
             end.forward()
 
     def close(self) -> None:
-        self._server.close()
+        for server in self._servers:
+            server.close()
         self.cut()
 
 
 class _End(asyncio.Protocol):
     """One of the two sockets of a connection. It forwards what it reads to the other."""
 
-    def __init__(self, proxy: Proxy, other: "_End | None" = None) -> None:
+    def __init__(self, proxy: Proxy, target: Address, other: "_End | None" = None) -> None:
         self.faces_worker = other is None
         self.backlog: deque[tuple[float, bytes | None]] = deque()
         """When each write is due. None is the end of the connection."""
         self._proxy = proxy
+        self._target = target
         self._other = other
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
@@ -121,8 +129,8 @@ class _End(asyncio.Protocol):
 
     async def _dial(self) -> None:
         try:
-            host, port = self._proxy.target
-            await self._loop.create_connection(lambda: _End(self._proxy, self), host, port)
+            far_end = partial(_End, self._proxy, self._target, self)
+            await self._loop.create_connection(far_end, *self._target)
         except OSError:
             self._dialling = None
             self.abort()

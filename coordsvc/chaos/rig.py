@@ -1,10 +1,11 @@
-"""A coordinator and one job's workers, each behind a proxy of its own, and their history."""
+"""A coordinator, any relays, one job's workers behind a proxy each, and their history."""
 
 import asyncio
 import secrets
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from coordsvc.chaos.clock import Clock
 from coordsvc.chaos.history import Event, History
@@ -15,7 +16,7 @@ from coordsvc.chaos.worker import Worker
 from coordsvc.launch import Plan
 from coordsvc.launch.output import Write
 from coordsvc.launch.process import describe_exit
-from coordsvc.text import printable
+from coordsvc.text import flag, printable
 from coordsvc_proto import admin
 from coordsvc_proto.status import JobStatus
 
@@ -30,6 +31,7 @@ class Rig:
         timeouts: Mapping[str, float],
         write: Write,
         on_stop: Callable[[Stop], None] | None = None,
+        relays: int = 0,
     ) -> None:
         self.clock = Clock()
         self.history = History(memory_allowance=_MEMORY_ALLOWANCE)
@@ -45,13 +47,21 @@ class Rig:
         self._any_admitted = False
         self._directory = private_directory()
         self._listener = Listener(self.history, self.clock, self._admit, on_stop)
-        self.coordinator = ServerProcess(self._directory, timeouts, self.clock, self._log)
+        serve = ["serve", f"--store=sqlite:{self._directory / 'coordsvc.db'}"]
+        serve += [f"{flag(name)}={value}" for name, value in timeouts.items()]
+        self.coordinator = ServerProcess("the coordinator", serve, self.clock, self._log)
+        relay = ["relay", f"--address={self.coordinator.address}"]
+        self.relays = [
+            ServerProcess(name, relay, self.clock, partial(self._log_of_relay, name))
+            for name in (f"relay {number}" for number in range(relays))
+        ]
 
     async def open(self) -> None:
         """`close` must follow, even if this fails."""
         self._sampler = asyncio.create_task(self._sample_memory())
         await self._listener.start(self._directory)
-        await self.coordinator.start()
+        for server in (self.coordinator, *self.relays):
+            await server.start()
 
     async def close(self) -> None:
         try:
@@ -64,7 +74,8 @@ class Rig:
             workers = list(self._running.values())
             for worker in workers:
                 worker.kill()
-            await self.coordinator.close()
+            for server in (*self.relays, self.coordinator):
+                await server.close()
             for worker in workers:
                 await worker.exit()
             await self._listener.close()
@@ -76,14 +87,23 @@ class Rig:
     def running(self) -> list[Worker]:
         return list(self._running.values())
 
+    @property
+    def crash(self) -> str | None:
+        """How the coordinator or a relay has ended, if one did so of itself."""
+        return next(filter(None, (each.crash for each in (self.coordinator, *self.relays))), None)
+
+    def relay_of(self, task: int) -> ServerProcess:
+        return self.relays[task % len(self.relays)]
+
     async def start(self, plan: Plan, task: int) -> Worker:
         self.history.num_tasks = plan.num_tasks
         if (proxy := self.proxies.get(task)) is None:
-            await (proxy := Proxy(self.coordinator.address)).start()
+            relay = [self.relay_of(task).address] if self.relays else []
+            await (proxy := Proxy(*relay, self.coordinator.address)).start()
             self.proxies[task] = proxy
         launch_id = secrets.token_hex(8)
         environment = replace(plan, job=self.job).worker_environment(
-            str(proxy.address), task, launch_id
+            self._addresses_of(task), task, launch_id
         )
         environment |= self._listener.environment
         worker = Worker(task, launch_id, plan.command, environment, self._write, self._on_exit)
@@ -99,6 +119,9 @@ class Rig:
         report = admin.ReportExitRequest(self.job, worker.task, worker.launch_id, cause)
         await self.coordinator.ask(report, admin.ExitOutcome)
 
+    def _addresses_of(self, task: int) -> str:
+        return ",".join(map(str, self.proxies[task].addresses))
+
     def _admit(self, connection: Connection) -> str | None:
         if (refusal := self._objection(connection)) is None:
             self.job, self._any_admitted = connection.job, True
@@ -110,7 +133,7 @@ class Rig:
     def _objection(self, connection: Connection) -> str | None:
         if (worker := self._running.get(connection.launch_id)) is None:
             return "this process is not one of the chaos test's workers; unset COORDSVC_PROBE"
-        if connection.address != str(self.proxies[worker.task].address):
+        if connection.address != self._addresses_of(worker.task):
             return (
                 f"the program connects to {connection.address}, which is not the chaos test's "
                 "coordinator; leave out connect's address, so that COORDSVC_ADDRESS counts"
@@ -141,6 +164,10 @@ class Rig:
     def _log(self, event: Event) -> None:
         self.history.events.append(event)
         self._write(2, f"[coordinator] {printable(event.message)}\n".encode())
+
+    def _log_of_relay(self, name: str, event: Event) -> None:
+        self.history.events.append(Event(event.time, "relay", f"{name}: {event.message}"))
+        self._write(2, f"[{name}] {printable(event.message)}\n".encode())
 
     async def _sample_memory(self) -> None:
         """Keeps the samples of the coordinator that has lived longest."""

@@ -17,6 +17,8 @@ KINDS = (
     "cut-all",
     "coordinator",
 )
+RELAY_KINDS = ("kill-relay", "pause-relay")
+"""Each strikes the relay of its task."""
 _SHORTEST = 0.1
 
 
@@ -49,7 +51,7 @@ def schedule(
     while True:
         for kind in sorted(sorted(kinds), key=lambda _: roll()):
             action, _, scope = kind.partition("-")
-            count = {"": 1, "all": num_tasks, "several": 2 + int(roll() * (num_tasks - 2))}[scope]
+            count = {"all": num_tasks, "several": 2 + int(roll() * (num_tasks - 2))}.get(scope, 1)
             tasks = sorted(range(num_tasks), key=lambda _: roll())[:count]
             seconds = _SHORTEST + roll() * longest.get(action, 2.0)
             yield Planned(interval * (0.5 + roll()), kind, tuple(sorted(tasks)), seconds, roll())

@@ -1,4 +1,4 @@
-"""`coordsvc serve` in a process of its own, so that it can be killed and measured."""
+"""`coordsvc serve` or `relay` in a process of its own, so that it can be killed and measured."""
 
 import asyncio
 import json
@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -14,9 +14,10 @@ from typing import TypeVar
 
 from coordsvc.chaos.clock import Clock, until
 from coordsvc.chaos.history import Event
+from coordsvc.chaos.pausing import pause
 from coordsvc.launch import StartError
 from coordsvc.launch.process import WorkerProcess, describe_exit
-from coordsvc.text import flag, printable
+from coordsvc.text import printable
 from coordsvc_client import CoordinatorUnavailable
 from coordsvc_client._address import Address
 from coordsvc_client._admin import UnknownJob, ask
@@ -26,31 +27,27 @@ from coordsvc_proto.status import JobStatus
 
 _R = TypeVar("_R")
 
-_PREFIX = "[coordinator] "
+_LABEL = "server"
 _TIME_TO_START = 60.0
 _TIME_TO_ANSWER = 10.0
 
 
 class ServerProcess:
     def __init__(
-        self,
-        directory: Path,
-        timeouts: Mapping[str, float],
-        clock: Clock,
-        on_event: Callable[[Event], None],
+        self, name: str, words: Sequence[str], clock: Clock, on_event: Callable[[Event], None]
     ) -> None:
-        """`timeouts` has `serve`'s flags, spelt as Python names."""
+        """`words` are the command and its flags."""
+        self.name = name
         # Bound but not listening, it keeps outgoing connections off the port during a restart.
         self._reservation = socket.socket()
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._reservation.bind(("127.0.0.1", 0))
         self.address = Address(*self._reservation.getsockname())
-        if sys.platform != "linux":  # Elsewhere it would keep the coordinator off, too.
+        if sys.platform != "linux":  # Elsewhere it would keep the server off, too.
             self._reservation.close()
         self.process: WorkerProcess | None = None
         """None while it is down on purpose."""
-        self._flags = [f"{flag(name)}={value}" for name, value in timeouts.items()]
-        self._flags += [f"--store=sqlite:{directory / 'coordsvc.db'}", "--log-format=json"]
+        self._words = [*words, f"--listen={self.address}", "--log-format=json"]
         self._clock = clock
         self._on_event = on_event
         self._listening = False
@@ -61,21 +58,21 @@ class ServerProcess:
         """How it has ended, if it was not killed on purpose."""
         if self.process is None or self.process.returncode is None:
             return None
-        return f"the coordinator {describe_exit(self.process.returncode)}: {self._last_words}"
+        return f"{self.name} {describe_exit(self.process.returncode)}: {self._last_words}"
 
     async def start(self) -> None:
         """On the port and the store that it had before."""
-        command = [sys.executable, "-m", "coordsvc", "serve", f"--listen={self.address}"]
+        command = [sys.executable, "-m", "coordsvc", *self._words]
         loop, self._listening = asyncio.get_running_loop(), False
 
         def write(_: int, lines: bytes) -> None:
             loop.call_soon_threadsafe(self._take_lines, lines)
 
         environment = os.environ | NO_CREDENTIALS.environment
-        process = WorkerProcess([*command, *self._flags], environment, "coordinator", write)
+        process = WorkerProcess(command, environment, _LABEL, write)
         self.process = process
         if not await until(lambda: self._listening or self.crash, _TIME_TO_START):
-            raise StartError(f"the coordinator did not start in {_TIME_TO_START:g} s")
+            raise StartError(f"{self.name} did not start in {_TIME_TO_START:g} s")
         if self.crash:
             await process.clean_up()
             raise StartError(self.crash)
@@ -87,6 +84,14 @@ class ServerProcess:
             return False
         await process.clean_up()
         return process.returncode == -signal.SIGKILL
+
+    async def pause(self) -> bool:
+        """Says whether it was seen to stop."""
+        return self.process is not None and await pause(self.process)
+
+    def resume(self) -> None:
+        if self.process is not None:
+            self.process.signal(signal.SIGCONT)
 
     async def close(self) -> None:
         await self.kill()
@@ -112,7 +117,7 @@ class ServerProcess:
 
     def _take_lines(self, lines: bytes) -> None:
         for line in lines.decode(errors="replace").splitlines():
-            event = self._parse(line.removeprefix(_PREFIX))
+            event = self._parse(line.removeprefix(f"[{_LABEL}] "))
             self._last_words = printable(event.message)
             self._listening |= event.event == "server" and event.message.startswith("listening on")
             self._on_event(event)

@@ -7,13 +7,12 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from coordsvc.chaos.clock import until
 from coordsvc.chaos.listener import Connection
+from coordsvc.chaos.pausing import pause
 from coordsvc.launch.output import Write
 from coordsvc.launch.process import WorkerProcess
 
 _KEPT_WRITES = 10_000
-_TIME_TO_STOP = 10.0
 
 
 class Worker:
@@ -89,18 +88,11 @@ class Worker:
     async def pause(self) -> bool:
         """Says whether it was seen to stop."""
         self.paused = True
-        self._process.signal(signal.SIGSTOP)
-        return await until(lambda: not self.alive or self._stopped(), _TIME_TO_STOP) and self.alive
+        return await pause(self._process)
 
     def resume(self) -> None:
         self.paused = False
         self._process.signal(signal.SIGCONT)
-
-    def _stopped(self) -> bool:
-        try:
-            return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
-        except ChildProcessError:
-            return False
 
     async def _reap(self, on_exit: Callable[["Worker"], None]) -> None:
         code = await self._process.wait()

@@ -17,7 +17,7 @@ from pathlib import Path
 from coordsvc.chaos import history_file
 from coordsvc.chaos.campaign import Campaign, Terms
 from coordsvc.chaos.rig import Rig
-from coordsvc.chaos.schedule import KINDS, schedule
+from coordsvc.chaos.schedule import KINDS, RELAY_KINDS, schedule
 from coordsvc.chaos.shell import pasteable
 from coordsvc.chaos.timeline import write_timeline
 from coordsvc.chaos.verdict import Verdict
@@ -38,7 +38,8 @@ _TIMEOUTS = {
 _DEFAULTS: dict[str, object] = {
     "min_tasks": None,
     "interval": 4.0,
-    "faults": KINDS,
+    "relays": None,
+    "faults": None,
     "max_faults": None,
     "recover_every": 10,
     "patience": 120.0,
@@ -57,7 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=options.whole_number(0), help="chooses the faults (default: a new one)")
     add_seconds("--duration", default=60.0, help="of the faults (default: %(default)g)")
     add_seconds("--interval", help="between faults, on average (default: %(default)g)")
-    add("--faults", type=_kinds, metavar="KIND,...", help=f"(default: {', '.join(KINDS)})")
+    add("--relays", type=positive, metavar="K", help="put the workers behind that many relays")
+    kinds = f"{', '.join(KINDS)}; with --relays, also {', '.join(RELAY_KINDS)}"
+    add("--faults", type=_kinds, metavar="KIND,...", help=f"(default: {kinds})")
     add("--max-faults", type=positive, metavar="K", help="stop once that many have fired")
     add(
         "--recover-every",
@@ -84,7 +87,11 @@ def main(arguments: argparse.Namespace) -> int:
     directory = _make_directory(arguments.out)
     timeouts = {name: getattr(arguments, name) for name in _TIMEOUTS}
     with (directory / "output.log").open("wb") as log:
-        rig = Rig(timeouts, lambda _, lines: write_whole(log.fileno(), lines))
+        rig = Rig(
+            timeouts,
+            lambda _, lines: write_whole(log.fileno(), lines),
+            relays=arguments.relays or 0,
+        )
         rig.history.title = _repeat_command(arguments, plan)
         _say(f"seed {arguments.seed}; the workers' output goes to {log.name}")
         stopped_by = run_event_loop(_run(rig, _campaign(arguments, rig, plan)))
@@ -110,7 +117,9 @@ def _campaign(arguments: argparse.Namespace, rig: Rig, plan: Plan) -> Campaign:
         arguments.patience,
         arguments.finish,
     )
-    faults = schedule(arguments.seed, arguments.faults, plan.num_tasks, *timing)
+    faults = schedule(
+        arguments.seed, arguments.faults or _all_kinds(arguments), plan.num_tasks, *timing
+    )
     return Campaign(rig, plan, faults, terms, _say)
 
 
@@ -166,16 +175,25 @@ def _plan(arguments: argparse.Namespace) -> Plan:
         raise Invalid(f"--min-tasks is more than -n; give {workers} or less")
     if arguments.interval < _SHORTEST_INTERVAL:
         raise Invalid(f"--interval leaves no time for a fault; give {_SHORTEST_INTERVAL} or more")
+    if (arguments.relays or 0) > workers:
+        raise Invalid(f"--relays is more than -n; give {workers} or less")
+    if idle := [each for each in arguments.faults or () if each not in _all_kinds(arguments)]:
+        raise Invalid(f"the fault {idle[0]} needs relays; give --relays")
     return Plan(command, "job", range(workers), workers, arguments.min_tasks)
+
+
+def _all_kinds(arguments: argparse.Namespace) -> tuple[str, ...]:
+    return KINDS + RELAY_KINDS if arguments.relays else KINDS
 
 
 def _kinds(text: str) -> tuple[str, ...]:
     given = text.lower().replace("_", "-").replace(",", " ").split()
-    if unknown := [each for each in given or [text] if each not in KINDS]:
+    known = KINDS + RELAY_KINDS
+    if unknown := [each for each in given or [text] if each not in known]:
         raise argparse.ArgumentTypeError(
-            f"{unknown[0]!r} is no kind of fault; choose from {', '.join(KINDS)}"
+            f"{unknown[0]!r} is no kind of fault; choose from {', '.join(known)}"
         )
-    return tuple(each for each in KINDS if each in given)
+    return tuple(each for each in known if each in given)
 
 
 def _make_directory(given: Path | None) -> Path:
@@ -197,8 +215,8 @@ def _repeat_command(arguments: argparse.Namespace, plan: Plan) -> str:
     words = ["coordsvc", "chaos", "-n", str(plan.num_tasks), "--seed", str(arguments.seed)]
     for name in ("duration", *_DEFAULTS):
         value = getattr(arguments, name)
-        if name == "faults" and value != KINDS:
-            words += ["--faults", ",".join(value)]
+        if name == "faults":
+            words += [] if value in (None, _all_kinds(arguments)) else ["--faults", ",".join(value)]
         elif value != _DEFAULTS.get(name):
             words += [flag(name), str(value).removesuffix(".0")]
     return shlex.join([*words, *["--finish"] * arguments.finish, "--", *plan.command])
