@@ -11,7 +11,7 @@ import textwrap
 import pytest
 
 from coordsvc.chaos.history_file import load
-from coordsvc.chaos.schedule import KINDS
+from coordsvc.chaos.schedule import KINDS, RELAY_KINDS
 from coordsvc.chaos.shell import pasteable
 from tests.processes.harness import ROOT, is_dead
 
@@ -64,6 +64,19 @@ def test_a_short_soak_of_eight_workers(chaos, cli, tmp_path):
     assert {"lost", "rejoined", "exited"} <= {each.event for each in history.events}
     assert {"UNSYNCED", "PREEMPTED"} & {each.outcome for each in history.operations}
     assert history.memory
+
+
+def test_relays_are_killed_and_frozen_and_nobody_drops_out(chaos, cli, tmp_path):
+    flags = ("--faults", ",".join(RELAY_KINDS), "--max-faults", 2, "--seed", 1, "--json")
+    run = chaos("-n", 4, "--relays", 2, *flags, "--reconnect-grace", 3600)
+    report = json.loads(run.succeeds())
+    assert {each["kind"] for each in report["faults"] if each["fired"]} == set(RELAY_KINDS)
+    assert all(each["tasks"] in ([0, 2], [1, 3]) for each in report["faults"])
+    assert "--relays 2" in report["repeat"]
+    assert "SIGKILL to relay" in (tmp_path / "out/timeline.html").read_text()
+    history = load(tmp_path / "out/history.jsonl")
+    assert any(each.kind == "disconnect" for each in history.operations)
+    assert not any(each.departed for each in history.rounds().values())
 
 
 def test_the_coordinator_dies_with_a_release_unsent_and_nobody_drops_out(chaos, tmp_path):

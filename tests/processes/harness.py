@@ -41,6 +41,11 @@ def process_state(pid):
     return listing.stdout.strip()[:1]
 
 
+def peak_memory(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) << 10
+
+
 def is_dead(pid):
     return process_state(pid) in ("", "Z", "X")
 

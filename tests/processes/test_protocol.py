@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 import coordsvc_client
 from coordsvc_proto import coordinator_pb2 as pb
 from coordsvc_proto import limits
-from tests.processes.harness import NEVER, PATIENCE
+from tests.processes.harness import NEVER, PATIENCE, peak_memory
 
 SERVICE = "coordsvc.v1.Coordinator"
 
@@ -195,21 +195,19 @@ def test_a_client_that_stops_reading_is_not_read_and_delays_nobody(serve, open_s
 @pytest.mark.skipif(not Path("/proc/self").exists(), reason="reads the peak memory from /proc")
 def test_a_release_takes_less_memory_than_a_copy_for_each_member(serve, open_stream):
     coordinator, tasks, gathered = serve("--heartbeat-timeout", NEVER), 64, 8 << 20
-
-    def peak():
-        status = Path(f"/proc/{coordinator.process.pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) << 10
-
     streams = [open_stream(coordinator) for _ in range(tasks)]
     for task_id, stream in enumerate(streams):
         stream.join([task_id], tasks)
-    before, arrival = peak(), {"name": "x", "payload": bytes(gathered // tasks)}
+    before, arrival = (
+        peak_memory(coordinator.process),
+        {"name": "x", "payload": bytes(gathered // tasks)},
+    )
     for task_id, stream in enumerate(streams):
         stream.send(call(task_id, 1, setup_barrier=arrival))
     with ThreadPoolExecutor(tasks) as pool:
         counts = pool.map(lambda each: len(each.receive().released.payloads), streams)
         assert set(counts) == {tasks}
-    assert peak() - before < tasks * gathered
+    assert peak_memory(coordinator.process) - before < tasks * gathered
 
 
 def test_the_client_skips_news_from_a_later_revision():
