@@ -66,10 +66,8 @@ class Downstream:
             if line.must_pause:
                 await trunk.fence()
                 line.on_fence()
-            if self._backlog > limits.MAX_UNSENT_BYTES:
-                await self._outbox.drain_to(limits.MAX_UNSENT_BYTES)
-            if trunk.is_full:
-                await trunk.await_room()
+            await self._outbox.drain_to(limits.MAX_UNSENT_BYTES)
+            await trunk.await_room()
             trunk.switchboard.from_below(line, frame, now := time.monotonic())
             trunk.send_when_due()
             if now - turn_began > _TURN_SECONDS:

@@ -84,12 +84,8 @@ class Trunk:
         else:
             self._due.set()
 
-    @property
-    def is_full(self) -> bool:
-        return self.switchboard.batch.size >= FULL_BYTES
-
     async def await_room(self) -> None:
-        while self.is_full:
+        while self.switchboard.batch.size >= FULL_BYTES:
             self.send_when_due()
             self._taken.clear()
             await self._taken.wait()
