@@ -73,6 +73,11 @@ class ExitOutcome:
 
 
 @dataclass(frozen=True, slots=True)
+class GetTimeoutsRequest:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
 class Timeouts:
     heartbeat_timeout: float
     reconnect_grace: float

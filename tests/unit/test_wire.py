@@ -45,6 +45,7 @@ def test_the_service_has_the_methods_that_the_server_serves():
     methods = SCHEMA.services_by_name["Coordinator"].methods
     assert {each.name: each.input_type.name for each in methods} == {
         "Session": "ClientBatch",
+        "GetTimeouts": "GetTimeoutsRequest",
         **{name: kind.__name__ for kind, name in admin.METHODS.items()},
     }
 
