@@ -43,6 +43,7 @@ class Downstream:
             writer.cancel()
             self._trunk.switchboard.remove(self._line)
             self._trunk.send_when_due()
+            del self._outbox  # It refers back to us, so its backlog would await a collection.
 
     async def _read_to_end(
         self, batches: AsyncIterator[bytes]
