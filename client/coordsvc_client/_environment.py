@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 from coordsvc_client._address import DEFAULT_ADDRESS, Address, parse_addresses
 from coordsvc_proto.checks import Invalid
+from coordsvc_proto.value import value
 
 
 class Environment:
@@ -31,7 +31,7 @@ class Environment:
         return parse_addresses(text, "COORDSVC_ADDRESS")
 
 
-@dataclass(frozen=True)
+@value
 class _Scheduler:
     name: str
     rank: str
@@ -106,7 +106,7 @@ def _missing_rank(environment: Environment) -> str:
     return ""
 
 
-@dataclass(frozen=True)
+@value
 class Identity:
     job: str | None = None
     task_id: int | None = None

@@ -10,6 +10,7 @@ from coordsvc_client._caller import Caller
 from coordsvc_client._errors import Unsynced
 from coordsvc_proto import messages as m
 from coordsvc_proto.taskset import TaskSet
+from coordsvc_proto.value import value
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,7 +49,7 @@ def make_release(released: m.Released, members: tuple[int, ...], departed: TaskS
     )
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Membership:
     """Shared by consecutive rounds for as long as it stays the same, so a round costs O(1)."""
 
