@@ -5,7 +5,6 @@ import argparse
 from coordsvc.cli import access, jax_flags, options
 from coordsvc.cli.service import add_log_format, run_until_stopped
 from coordsvc.core import Timing
-from coordsvc.server.garbage import collect_in_proportion
 from coordsvc.store import DEFAULT_STORE, parse_store
 from coordsvc_client._address import DEFAULT_ADDRESS
 from coordsvc_client._credentials import Certificates, read_certificates
@@ -42,7 +41,6 @@ def main(arguments: argparse.Namespace) -> int:
     server = options.make_server(
         arguments, DEFAULT_ADDRESS, allowed, store, arguments.recovery_grace, jax
     )
-    collect_in_proportion()
     run_until_stopped(server, arguments.log_format)
     return 0
 

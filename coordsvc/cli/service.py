@@ -11,6 +11,7 @@ from coordsvc.cli.json_log import log_json_to_stderr
 from coordsvc.cli.terminal import log_to_stderr
 from coordsvc.relay import Relay
 from coordsvc.server import Server, run_event_loop
+from coordsvc.server.garbage import collect_in_proportion
 
 _log = logging.getLogger("coordsvc.server")
 
@@ -31,6 +32,7 @@ def run_until_stopped(service: Server | Relay, log_format: str) -> None:
     else:
         log_to_stderr(beside_workers=False)
     _take_all_descriptors()
+    collect_in_proportion()
     run_event_loop(_serve(service))
 
 

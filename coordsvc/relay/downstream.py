@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from typing import Any, cast
 
 import grpc
 
@@ -83,7 +82,7 @@ class Downstream:
             self._patience.reschedule(0)
         else:
             self._backlog += len(header) + body.size
-            self._outbox.queue(header, cast(Any, body))
+            self._outbox.queue(header, body)
 
     async def _write(self, message: bytes) -> None:
         await self._context.write(message)

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import cached_property
+from typing import Protocol
 
 import grpc
 
@@ -14,6 +15,16 @@ from coordsvc_proto.messages import KeyValues, Released, RoundStarted, ServerBod
 _BATCH_BYTES = 1 << 20
 # An open stream costs about as much anyway.
 _LARGE_BYTES = 32 << 10
+
+
+class Bytes(Protocol):
+    """A frame without its header."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def data(self) -> bytes: ...
 
 
 class Body:
@@ -38,12 +49,12 @@ class Outbox:
         self.broken = False
         self._write = write
         self._budget = budget
-        self._frames: deque[tuple[bytes, Body]] = deque()
+        self._frames: deque[tuple[bytes, Bytes]] = deque()
         self.unsent_bytes = 0
         self._has_frames = asyncio.Event()
         self._sent = asyncio.Event()
 
-    def queue(self, header: bytes, body: Body) -> None:
+    def queue(self, header: bytes, body: Bytes) -> None:
         if not self.broken:
             self._frames.append((header, body))
             self.unsent_bytes += len(header) + body.size
