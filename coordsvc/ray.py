@@ -1,11 +1,11 @@
 """`coordsvc run --ray`, as a function."""
 
-import argparse
 import os
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from coordsvc.cli import run as command_line
+from coordsvc.cli.parser import Parser
 from coordsvc.launch import StartError
 from coordsvc.server import ListenError
 from coordsvc.text import flag
@@ -43,7 +43,7 @@ def run(
     for name, value in flags.items():
         if value is not None and value is not False:
             words.append(flag(name) if value is True else f"{flag(name)}={value}")
-    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser = _Parser(add_help=False)
     command_line.add_arguments(parser)
     arguments = parser.parse_args([*words, "--", *(os.fspath(word) for word in command)])
     start_grpc()
@@ -55,6 +55,6 @@ def run(
         raise CoordinationError(str(error)) from None
 
 
-class _Parser(argparse.ArgumentParser):
+class _Parser(Parser):
     def error(self, message: str) -> NoReturn:
         raise InvalidRequest(f"{message}; see coordsvc run --help")

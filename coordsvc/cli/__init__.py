@@ -1,6 +1,7 @@
 """The `coordsvc` command. Ctrl-C prints a traceback until `main` runs, so import little here."""
 
 import signal
+import sys
 from collections.abc import Sequence
 
 __all__ = ["main"]
@@ -12,9 +13,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     if previous is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     from coordsvc.cli.dispatch import dispatch
+    from coordsvc.cli.parser import parser_for
 
+    words = sys.argv[1:] if argv is None else argv
     try:
-        signal.signal(signal.SIGINT, previous)
-        return dispatch(argv)
+        try:
+            arguments = parser_for(words).parse_args(words)
+        finally:
+            signal.signal(signal.SIGINT, previous)
+        return dispatch(arguments)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -6,7 +6,7 @@ import secrets
 import shlex
 from dataclasses import replace
 
-from coordsvc.cli import access, jax_flags, options
+from coordsvc.cli import access, credentials, jax_flags, options, server_flags
 from coordsvc.cli.terminal import log_to_stderr
 from coordsvc.launch import Launcher, Plan, fresh_job_name
 from coordsvc.launch.ray_connection import parse_resources, ray_cluster
@@ -54,9 +54,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("on a Ray cluster").add_argument
     add("--ray", metavar="ADDRESS", help="run the workers there: its head's host:port, or auto")
     add("--ray-resources", metavar="NAME=AMOUNT,...", help="for each worker (default: CPU=1)")
-    options.add_server_flags(parser.add_argument_group("without --address"), _ANY_PORT)
+    server_flags.add(parser.add_argument_group("without --address"), _ANY_PORT)
     jax_flags.add_to_run(parser)
-    access.add_flags(parser)
+    credentials.add_flags(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
@@ -92,17 +92,17 @@ def _run(
     jax = jax_flags.of_run(arguments, plan)
     if arguments.address is None:
         listen = _ANY_PORT if host is None else str(Address(host, 0))
-        with access.with_a_token(plan.credentials) as (credentials, token_flags):
-            allowed = access.of_embedded(credentials)
-            server = options.make_server(arguments, listen, allowed, jax=jax)
-            plan = replace(plan, credentials=credentials)
-            flags = token_flags or access.given_flags(arguments, "token")
-            flags += access.given_flags(arguments, "tls")
+        with access.with_a_token(plan.credentials) as (shown, token_flags):
+            allowed = access.of_embedded(shown)
+            server = server_flags.make_server(arguments, listen, allowed, jax=jax)
+            plan = replace(plan, credentials=shown)
+            flags = token_flags or credentials.given_flags(arguments, "token")
+            flags += credentials.given_flags(arguments, "tls")
             return run_event_loop(_run_embedded(server, plan, flags, site, host))
-    if flags := options.given_server_flags(arguments):
+    if flags := server_flags.given(arguments):
         raise Invalid(f"{flags[0]} has no effect with --address; give it to coordsvc serve")
     addresses = parse_addresses(arguments.address, "--address")
-    _announce(plan, ",".join(map(str, addresses)), access.given_flags(arguments))
+    _announce(plan, ",".join(map(str, addresses)), credentials.given_flags(arguments))
     if arguments.relay:
         return run_event_loop(_run_behind_a_relay(plan, addresses))
     return run_event_loop(Launcher(plan, addresses, site=site).run())
@@ -155,7 +155,7 @@ def _plan(arguments: argparse.Namespace) -> Plan:
         arguments.max_tasks,
         arguments.max_restarts,
         arguments.stop_timeout,
-        credentials=access.credentials(arguments),
+        credentials=credentials.of_client(arguments),
     )
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from coordsvc.cli import access, jax_flags, options
+from coordsvc.cli import access, jax_flags, options, server_flags
 from coordsvc.cli.service import add_log_format, run_until_stopped
 from coordsvc.core import Timing
 from coordsvc.store import DEFAULT_STORE, parse_store
@@ -12,7 +12,7 @@ from coordsvc_proto.checks import Invalid
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_server_flags(parser, DEFAULT_ADDRESS)
+    server_flags.add(parser, DEFAULT_ADDRESS)
     parser.add_argument(
         "--store",
         default=DEFAULT_STORE,
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_log_format(parser)
     jax_flags.add_to_serve(parser)
-    access.add_flags(parser, serving=True)
+    access.add_flags(parser)
     add = parser.add_argument_group("TLS to etcd").add_argument
     add("--etcd-ca", metavar="FILE", help="the authority that signed its members' certificates")
     add("--etcd-cert", metavar="FILE", help="this coordinator's certificate, if etcd asks for one")
@@ -38,7 +38,7 @@ def main(arguments: argparse.Namespace) -> int:
     allowed = access.of_server(arguments)
     jax = jax_flags.of_serve(arguments)
     store = parse_store(arguments.store, _etcd_certificates(arguments))
-    server = options.make_server(
+    server = server_flags.make_server(
         arguments, DEFAULT_ADDRESS, allowed, store, arguments.recovery_grace, jax
     )
     run_until_stopped(server, arguments.log_format)

@@ -133,6 +133,8 @@ def test_a_token_in_the_wrong_place_is_refused_and_not_repeated(cli):
     runs = {
         "can see flags": cli("serve", "--token", TOKEN),
         "or give --token-file": cli("--token", TOKEN, "status"),
+        "unrecognized arguments: --tok\n": cli("serve", f"--tok={TOKEN}"),
+        "give the command first": cli("--tok", TOKEN, "status"),
         "no user or password": cli("serve", "--store", f"etcd://root:{TOKEN}@127.0.0.1:1/x"),
         "cannot read the token file: No such": cli("serve", "--token-file", TOKEN),
         "--token-file is empty": cli("serve", "--token-file", ""),
