@@ -1,10 +1,11 @@
 """Checks of what callers pass."""
 
 import operator
+import os
 from numbers import Real
 from typing import Any
 
-from coordsvc_client import InvalidRequest
+from coordsvc_client import Client, InvalidRequest, SyncClient
 
 
 def whole(value: Any, what: str, lowest: int, highest: int = 2**62) -> int:
@@ -26,6 +27,12 @@ def duration(value: Any, what: str) -> float:
             f"{what} must be a positive number of seconds or None, not {value!r:.60}"
         )
     return float(value)
+
+
+def own_host(client: Client | SyncClient, given: str | None = None) -> str:
+    """The address on which other workers reach this one."""
+    host = os.environ.get("COORDSVC_DATA_HOST", "") if given is None else str(given)
+    return host.strip().removeprefix("[").removesuffix("]") or client.local_host
 
 
 def or_none(seconds: float) -> float | None:

@@ -5,7 +5,6 @@ import concurrent.futures
 import gc
 import logging
 import math
-import os
 import socket
 import time
 from collections.abc import Callable
@@ -24,7 +23,7 @@ from coordsvc_client import (
     Preempted,
     SyncClient,
 )
-from coordsvc_client.jax._arguments import duration, or_none
+from coordsvc_client.jax._arguments import duration, or_none, own_host
 from coordsvc_client.jax._backend import backend_options
 from coordsvc_client.jax._distributed_meeting import Meeting
 from coordsvc_client.jax._distributed_sigterm import SharedSigterm
@@ -131,8 +130,7 @@ class Distributed:
             raise
 
     def _reserve_address(self) -> str:
-        host = os.environ.get("COORDSVC_DATA_HOST", "").strip().strip("[]")
-        host = host or self._client.local_host
+        host = own_host(self._client)
         try:
             family, kind, _, _, local = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
             # Bound but not listening, it keeps the port from others, and lets JAX's gRPC have it.

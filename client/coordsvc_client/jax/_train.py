@@ -1,11 +1,10 @@
 """`train` and `train_sync`."""
 
-import os
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from coordsvc_client import Client, InvalidRequest, SyncClient
-from coordsvc_client.jax._arguments import duration, whole
+from coordsvc_client.jax._arguments import duration, own_host, whole
 from coordsvc_client.jax._checkpoints import Checkpoints
 from coordsvc_client.jax._options import Options
 from coordsvc_client.jax._runtime import AsyncRuntime, Runtime, run_now
@@ -96,7 +95,6 @@ def _options(
         raise InvalidRequest("an observer cannot train; connect with a task id")
     if not isinstance(checkpoints, Checkpoints | None):
         raise InvalidRequest(f"checkpoints must be Checkpoints(directory), not {checkpoints!r:.60}")
-    host = os.environ.get("COORDSVC_DATA_HOST", "") if data_host is None else str(data_host)
     step_seconds = duration(step_timeout, "step_timeout")
     return Options(
         whole(steps, "steps", 0),
@@ -105,7 +103,7 @@ def _options(
         step_seconds,
         max(step_seconds, duration(first_step_timeout, "first_step_timeout")),
         whole(max_retries, "max_retries", 0),
-        host.strip().removeprefix("[").removesuffix("]") or client.local_host,
+        own_host(client, data_host),
     )
 
 
