@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 from coordsvc.chaos.rig import Rig
-from coordsvc.launch import write_whole
+from coordsvc.testing._output import Output
 from coordsvc.testing._points import Gates
 from coordsvc_client._channel import start_grpc
 
@@ -18,7 +18,7 @@ class Testbed:
         start_grpc()
         self.patience = patience
         self.gates = Gates()
-        self.rig = Rig(timeouts, write_whole, self.gates.on_stop)
+        self.rig = Rig(timeouts, Output().write, self.gates.on_stop)
         self._closed = False
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="coordsvc", daemon=True)

@@ -8,6 +8,7 @@ import textwrap
 import pytest
 
 import coordsvc_client
+from coordsvc.testing._output import Output
 from tests.processes.harness import ROOT, is_dead
 
 WORKER = ROOT / "tests/processes/loop_worker.py"
@@ -165,6 +166,13 @@ async def test_a_forked_child_hides_no_death_and_values_stay_out_of_the_history(
     await cluster.wait_until(lambda _: history.operations[-1].kind == "exit")
     assert "SetKey key" in repr(history)
     assert "secret" not in repr(history)
+
+
+def test_lines_that_come_between_a_test_s_phases_are_captured(capfd):
+    output = Output()
+    with capfd.disabled():
+        output.write(2, b"late \xff\n")
+    assert capfd.readouterr().err == "late \\xff\n"
 
 
 def test_in_a_user_s_own_suite(python, tmp_path):
