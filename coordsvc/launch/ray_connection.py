@@ -79,7 +79,9 @@ def _join(address: str, head: Address | None) -> None:
             socket.create_connection(head, _KNOCK_TIMEOUT).close()
         ray.init(str(head or "auto"), logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-        raise StartError(f"cannot join Ray at {address}: {error}; {_REMEDY}") from None
+        # Ray's advice is its own --address flag, and ours of that name means the coordinator.
+        cause = "no Ray runs on this machine" if "`--address`" in str(error) else error
+        raise StartError(f"cannot join Ray at {address}: {cause}; {_REMEDY}") from None
 
 
 def _leave(sharer: object) -> None:
