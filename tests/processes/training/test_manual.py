@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from coordsvc_client.jax import Checkpoints
 from tests.processes.harness import ROOT
 from tests.processes.training.team import ZERO, count_shards, counted
 
@@ -32,7 +31,7 @@ async def test_uploading_with_fsspec(tmp_path, monkeypatch, team):
     def on_a_new_machine(name):
         (tmp_path / name).mkdir()
         monkeypatch.chdir(tmp_path / name)
-        exec(source, names := {"Checkpoints": Checkpoints})
+        exec(source, names := {})
         return names["checkpoints"]
 
     for steps in range(1, 5):
