@@ -4,7 +4,7 @@ VENV ?= .venv
 OLDEST ?= .venv-oldest
 PROTO := $(wildcard proto/coordsvc_proto/*.proto)
 
-.PHONY: demo set-up test lint format proto check-proto test-oldest test-install clean
+.PHONY: demo set-up test bench lint format proto check-proto test-oldest test-install clean
 
 demo: $(VENV)/.has-demo
 	$(VENV)/bin/coordsvc demo
@@ -12,6 +12,10 @@ demo: $(VENV)/.has-demo
 # The tests spend much of their time waiting, so the whole suite runs two at a time.
 test: $(VENV)/.has-examples $(VENV)/.has-ray $(VENV)/.has-test
 	$(VENV)/bin/python -m pytest $(or $(ARGS),--numprocesses 2 --dist worksteal)
+
+# About a quarter of an hour. Try ARGS=--quick, or ARGS=--help.
+bench: $(VENV)/.has-bench
+	@$(VENV)/bin/python -m benchmarks $(ARGS)
 
 set-up: $(VENV)/.has-examples $(VENV)/.has-ray $(VENV)/.has-test $(VENV)/.has-lint
 

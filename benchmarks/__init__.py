@@ -1,0 +1,1 @@
+"""Measures coordsvc beside its peers. `make bench ARGS=--help` says how to run it."""

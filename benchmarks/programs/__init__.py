@@ -1,0 +1,1 @@
+"""What the sections run in other processes."""

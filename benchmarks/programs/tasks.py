@@ -1,0 +1,105 @@
+"""Some of a job's tasks, a thread or coroutine each: SYSTEM ADDRESSES FIRST STOP TASKS.
+
+The job's tasks are spread over the comma-separated addresses in equal blocks. It says "ready",
+connects at the first line of input, and says "joined". Each further line is a number of barriers to
+pass. It then says "passed", and after another line gives their `passages`.
+"""
+
+import asyncio
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from importlib import import_module
+from queue import SimpleQueue
+from typing import Any
+
+from benchmarks.passages import passages
+from benchmarks.systems import SYSTEMS
+
+
+def orders(times: list[list[float]]) -> Iterator[range]:
+    """Yields the uses to pass next. Each task must leave its times in `times`."""
+    print("joined")
+    uses = range(0)
+    for line in sys.stdin:
+        times.clear()
+        yield (uses := range(uses.stop, uses.stop + int(line)))
+        print("passed")
+        input()  # The CPU clocks are read meanwhile.
+        print("passages", json.dumps(passages(times)))
+
+
+def in_threads(system: Any, addresses: dict[int, str], tasks: int) -> None:
+    times: list[list[float]] = []
+    finished: SimpleQueue[None] = SimpleQueue()
+    inboxes: dict[int, SimpleQueue[range]] = {task: SimpleQueue() for task in addresses}
+
+    def work(task: int) -> None:
+        barrier = system.join(addresses[task], task, tasks)
+        while True:
+            finished.put(None)
+            uses, own = inboxes[task].get(), [time.monotonic()]
+            for use in uses:
+                barrier(use)
+                own.append(time.monotonic())
+            times.append(own)
+
+    def await_all() -> None:
+        for _ in addresses:
+            finished.get()
+
+    for task in addresses:
+        threading.Thread(target=work, args=(task,), daemon=True).start()
+    await_all()
+    for uses in orders(times):
+        for inbox in inboxes.values():
+            inbox.put(uses)
+        await_all()
+
+
+async def in_coroutines(system: Any, addresses: dict[int, str], tasks: int) -> None:
+    times: list[list[float]] = []
+
+    async def work(barrier: Any, uses: range) -> None:
+        own = [time.monotonic()]
+        for use in uses:
+            await barrier(use)
+            own.append(time.monotonic())
+        times.append(own)
+
+    async def or_die(*work: Any) -> list[Any]:
+        try:
+            return await asyncio.gather(*work)
+        except Exception as error:
+            die(error)
+            raise
+
+    barriers = await or_die(*(system.join_async(addresses[id_], id_, tasks) for id_ in addresses))
+    for uses in orders(times):
+        await or_die(*(work(barrier, uses) for barrier in barriers))
+
+
+def die(error: BaseException | None) -> None:
+    """At once, before thousands of other tasks bury the cause under their own complaints."""
+    traceback.print_exception(error)
+    os._exit(1)
+
+
+def main(name: str, addresses: list[str], first: int, stop: int, tasks: int) -> None:
+    threading.excepthook = lambda failure: die(failure.exc_value)
+    system = import_module(f"benchmarks.systems.{SYSTEMS[name].module}")
+    own = {task: addresses[task * len(addresses) // tasks] for task in range(first, stop)}
+    print("ready")
+    input()
+    if SYSTEMS[name].is_async:
+        system.run(in_coroutines(system, own, tasks))
+    else:
+        in_threads(system, own, tasks)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2].split(","), *map(int, sys.argv[3:]))
