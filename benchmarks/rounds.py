@@ -14,7 +14,7 @@ from benchmarks.systems import System
 _MOST_WITH_A_PROCESS_EACH = 4
 _FEWEST_SAMPLES = 3
 _SLOW_ROUND = 2.0
-_PATIENCE_A_REPEAT = 120
+_PATIENCE_A_REPEAT = 60
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ pass. It then says "passed", and after another line gives their `passages`.
 """
 
 import asyncio
+import ctypes
 import json
 import os
 import sys
@@ -89,8 +90,19 @@ def die(error: BaseException | None) -> None:
     os._exit(1)
 
 
+def make_room_for_threads() -> None:
+    """Removes two costs of crowding, which tasks with a process each would not have."""
+    # Every thread that waits for the GIL wakes once in this interval, by default 5 ms.
+    sys.setswitchinterval(1)
+    # Since Linux 6.17 a process's waiting threads share a hash table that is sized by the number
+    # of cores. Older kernels refuse this call, and do not need it.
+    futex_hash, set_slots = 78, 1
+    ctypes.CDLL(None).prctl(futex_hash, *map(ctypes.c_ulong, (set_slots, 1 << 14, 0, 0)))
+
+
 def main(name: str, addresses: list[str], first: int, stop: int, tasks: int) -> None:
     threading.excepthook = lambda failure: die(failure.exc_value)
+    make_room_for_threads()
     system = import_module(f"benchmarks.systems.{SYSTEMS[name].module}")
     own = {task: addresses[task * len(addresses) // tasks] for task in range(first, stop)}
     print("ready")
