@@ -9,17 +9,23 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from benchmarks.plot import draw
 from benchmarks.processes import ROOT
 from benchmarks.results import Row
-from benchmarks.runs import Run
-from benchmarks.sections import barrier, imports, store
+from benchmarks.runs import Run, merged
+from benchmarks.sections import barrier, goodput, growth, imports, scale, shared, stall, store
 from benchmarks.settings import Settings, progress
 from benchmarks.systems import SYSTEMS
 from benchmarks.table import markdown
 
 SECTIONS: dict[str, Callable[[Settings], Iterator[Row]]] = {
+    "stall": stall.measure,
+    "goodput": goodput.measure,
     "barrier": barrier.measure,
+    "shared": shared.measure,
     "store": store.measure,
+    "growth": growth.measure,
+    "scale": scale.measure,
     "import": imports.measure,
 }
 
@@ -83,6 +89,9 @@ def report(runs: list[Run], directory: Path) -> None:
     table = markdown(runs)
     print(table)
     (directory / "table.md").write_text(table + "\n")
+    caption = f"{runs[-1].hardware}; loopback; commit {runs[-1].commit}"
+    if draw([row for _, row in merged(runs)], caption, directory / "plot.png"):
+        progress(f"The table and the plot are in {directory}")
 
 
 def main(argv: list[str]) -> None:

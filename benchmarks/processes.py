@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
@@ -18,6 +18,7 @@ ANY_PORT = "127.0.0.1:0"
 
 # It kills its process group once its input closes, so even SIGKILL to us leaves nothing behind.
 _REAPER = ("/bin/sh", "-c", "trap '' HUP; read _; kill -s KILL 0")
+_FOREIGN = re.compile(r"(?i:_proxy$)|^COORDSVC_(?!TLS_)")
 _VARIABLES = {"JAX_PLATFORMS": "cpu", "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
 
 
@@ -66,6 +67,16 @@ class Processes:
 
     def relay(self, coordinator: str) -> "Child":
         return self.coordsvc("relay", "--address", coordinator, "--listen", ANY_PORT)
+
+    def launch(self, workers: int, *flags: object, worker: Sequence[object]) -> "Child":
+        """`worker` is the arguments to Python."""
+        return self.coordsvc("run", "-n", workers, *flags, "--", sys.executable, *worker)
+
+    def sleep(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0:
+            time.sleep(min(left, 0.5))
+            self.check()
 
     def check(self) -> None:
         for child in self._children:
@@ -121,10 +132,15 @@ class Child:
             pass
         return found.string[found.end() :]
 
+    def finish(self) -> None:
+        """Waits for it to succeed."""
+        while self.popen.poll() is None:
+            self._owner.sleep(0.05)
+        self._owner.check()
+
     def await_log(self, pattern: str) -> re.Match[str]:
         while not (found := re.search(pattern, self.log())):
-            self._owner.check()
-            time.sleep(0.02)
+            self._owner.sleep(0.02)
         return found
 
     def address(self) -> str:
@@ -157,6 +173,14 @@ class Child:
         return int(pages) * os.sysconf("SC_PAGE_SIZE")
 
 
+def is_running(pid: int) -> bool:
+    """Neither gone, dead nor stopped."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZXT"
+    except OSError:
+        return False
+
+
 def _inherited() -> dict[str, str]:
-    """Without proxies, which would take the peers' traffic off loopback."""
-    return {name: value for name, value in os.environ.items() if "_proxy" not in name.lower()}
+    """Without proxies, which would take traffic off loopback, or the settings of a real job."""
+    return {name: value for name, value in os.environ.items() if not _FOREIGN.search(name)}

@@ -9,7 +9,7 @@ from typing import Literal
 
 from benchmarks.processes import Failed
 
-Unit = Literal["seconds", "bytes", "ratio", "share", "steps", "steps/s"]
+Unit = Literal["seconds", "bytes", "ratio", "share", "count", "steps/s"]
 Relation = Literal["<", "≤", "≥"]
 
 # With fewer, the 99th percentile is only the largest sample, and the table says so.
@@ -57,7 +57,7 @@ class Row:
     repeats: list[Repeat] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     failure: str = ""
-    note: str = ""
+    notes: list[str] = field(default_factory=list)
 
     @property
     def samples(self) -> list[float]:

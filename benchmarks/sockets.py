@@ -1,9 +1,13 @@
-"""What the kernel knows of a server's TCP connections on loopback."""
+"""What the kernel knows of TCP connections on loopback."""
 
 import socket
+import struct
+from contextlib import suppress
 from pathlib import Path
 
 _ESTABLISHED = "01"
+# Linux's tcp_info, as far as tcpi_bytes_acked and tcpi_bytes_received.
+_TCP_INFO = struct.Struct("120x2Q")
 
 
 def free_address() -> str:
@@ -22,3 +26,16 @@ def connections_to(address: str) -> set[str]:
     entries = (line.split() for table in tables for line in table.read_text().splitlines())
     suffix = f":{port_of(address):04X}"
     return {each[2] for each in entries if each[1].endswith(suffix) and each[3] == _ESTABLISHED}
+
+
+def own_traffic() -> int:
+    """The bytes that this process's open connections have sent and received."""
+    total = 0
+    for entry in list(Path("/proc/self/fd").iterdir()):
+        with suppress(OSError):
+            if not str(entry.readlink()).startswith("socket:"):
+                continue
+            with socket.fromfd(int(entry.name), socket.AF_INET, socket.SOCK_STREAM) as copy:
+                info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            total += sum(_TCP_INFO.unpack(info))
+    return total

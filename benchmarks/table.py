@@ -19,24 +19,27 @@ _SCALES: dict[Unit, Sequence[tuple[float, str]]] = {
     "bytes": ((1e9, " GB"), (1e6, " MB"), (1e3, " KB"), (1, " B")),
     "ratio": ((1, "x"),),
     "share": ((0.01, "%"),),
-    "steps": ((1, " steps"),),
+    "count": ((1, ""),),
     "steps/s": ((1, " steps/s"),),
 }
 
 
-def show(value: float | None, unit: Unit) -> str:
+def show(value: float | None, unit: Unit, round_number: bool = False) -> str:
+    """To three digits. A `round_number` is one that was chosen, and has no zeros added."""
     if value is None:
         return ""
-    scales = _SCALES[unit]
+    value, scales = float(f"{value:.3g}"), _SCALES[unit]
     size, suffix = next((each for each in scales if abs(value) >= each[0]), scales[-1])
-    return f"{float(f'{value / size:.3g}'):,g}{suffix}"
+    if round_number or unit == "count" or not 0 < abs(value / size) < 100:
+        return f"{value / size:,g}{suffix}"
+    return f"{value / size:#.3g}{suffix}"
 
 
 def markdown(runs: Sequence[Run]) -> str:
     notes: dict[str, int] = {}
     lines = [_line(_HEADINGS), "|" + "---|" * len(_HEADINGS)]
     for number, row in merged(runs):
-        remarks = [row.note, f"From run {number + 1}." if number else ""]
+        remarks = [*row.notes, f"From run {number + 1}." if number else ""]
         marks = [f" [{notes.setdefault(each, len(notes) + 1)}]" for each in remarks if each]
         lines.append(_line((row.what + "".join(marks), *_cells(row))))
     lines += ["", _KEY, "", *(f"{number}. {note}" for note, number in notes.items()), ""]
@@ -58,7 +61,7 @@ def _cells(row: Row) -> list[str]:
         _with(show(row.cost("memory"), "bytes"), "+", row.cost("memory_growth"), "bytes"),
         "; ".join(_figure(each.value, each) for each in row.checks if each.value is not None),
         "; ".join(
-            f"{each.relation} {_figure(each.limit, each)}"
+            f"{each.relation} {_figure(each.limit, each, round_number=True)}"
             for each in row.checks
             if each.limit is not None
         ),
@@ -76,8 +79,8 @@ def _with(text: str, prefix: str, value: float | None, unit: Unit) -> str:
     return text if value is None else f"{text} ({prefix}{show(value, unit)})"
 
 
-def _figure(value: float | None, check: Check) -> str:
-    return f"{show(value, check.unit)} {check.of}".strip()
+def _figure(value: float | None, check: Check, round_number: bool = False) -> str:
+    return f"{show(value, check.unit, round_number)} {check.of}".strip()
 
 
 def _line(cells: Sequence[str]) -> str:

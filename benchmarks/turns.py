@@ -13,18 +13,22 @@ _SECONDS_A_ROW = 18
 
 @dataclass
 class Turn:
-    row: Row
-    measure: Callable[[], Repeat]
+    rows: Sequence[Row]
+    measure: Callable[[], Sequence[Repeat]]
+    """Gives one repeat for each of the rows."""
     spent: float = 0.0
 
 
 def take_turns(turns: Sequence[Turn], settings: Settings, repeats: int) -> None:
     for number in range(settings.repeats(repeats)):
         for turn in reversed(turns) if number % 2 else turns:
-            row, began = turn.row, time.monotonic()
+            row, began = turn.rows[0], time.monotonic()
             if row.failure or (turn.spent > _SECONDS_A_ROW and not settings.chosen_repeats):
                 continue
-            with failing_into(row):
-                row.repeats.append(turn.measure())
+            with failing_into(*turn.rows):
+                for each, repeat in zip(turn.rows, turn.measure(), strict=True):
+                    each.repeats.append(repeat)
             turn.spent += (took := time.monotonic() - began)
-            progress(f"{took:5.1f} s  {row.what}: {row.system}, {row.tasks} {row.failure}")
+            progress(
+                f"{took:5.1f} s  {row.what}: {row.system}, {row.tasks}, {row.layout} {row.failure}"
+            )

@@ -1,37 +1,28 @@
 """Some of a job's tasks, a thread or coroutine each: SYSTEM ADDRESSES FIRST STOP TASKS.
 
-The job's tasks are spread over the comma-separated addresses in equal blocks. It says "ready",
-connects at the first line of input, and says "joined". Each further line is a number of barriers to
-pass. It then says "passed", and after another line gives their `passages`.
+The job's tasks are spread over the comma-separated addresses in equal blocks.
 """
 
 import asyncio
 import ctypes
-import json
-import os
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from importlib import import_module
 from queue import SimpleQueue
 from typing import Any
 
 from benchmarks.passages import passages
+from benchmarks.programs.orders import await_start, die, orders
 from benchmarks.systems import SYSTEMS
 
 
-def orders(times: list[list[float]]) -> Iterator[range]:
-    """Yields the uses to pass next. Each task must leave its times in `times`."""
-    print("joined")
-    uses = range(0)
-    for line in sys.stdin:
+def uses_ordered(system: Any, times: list[list[float]]) -> Iterator[range]:
+    """Each task must leave its times in `times`."""
+    for uses, _ in orders(passages=lambda: passages(times), attempts=lambda: len(system.attempts)):
         times.clear()
-        yield (uses := range(uses.stop, uses.stop + int(line)))
-        print("passed")
-        input()  # The CPU clocks are read meanwhile.
-        print("passages", json.dumps(passages(times)))
+        yield uses
 
 
 def in_threads(system: Any, addresses: dict[int, str], tasks: int) -> None:
@@ -56,7 +47,7 @@ def in_threads(system: Any, addresses: dict[int, str], tasks: int) -> None:
     for task in addresses:
         threading.Thread(target=work, args=(task,), daemon=True).start()
     await_all()
-    for uses in orders(times):
+    for uses in uses_ordered(system, times):
         for inbox in inboxes.values():
             inbox.put(uses)
         await_all()
@@ -77,17 +68,10 @@ async def in_coroutines(system: Any, addresses: dict[int, str], tasks: int) -> N
             return await asyncio.gather(*work)
         except Exception as error:
             die(error)
-            raise
 
     barriers = await or_die(*(system.join_async(addresses[id_], id_, tasks) for id_ in addresses))
-    for uses in orders(times):
+    for uses in uses_ordered(system, times):
         await or_die(*(work(barrier, uses) for barrier in barriers))
-
-
-def die(error: BaseException | None) -> None:
-    """At once, before thousands of other tasks bury the cause under their own complaints."""
-    traceback.print_exception(error)
-    os._exit(1)
 
 
 def make_room_for_threads() -> None:
@@ -105,8 +89,7 @@ def main(name: str, addresses: list[str], first: int, stop: int, tasks: int) -> 
     make_room_for_threads()
     system = import_module(f"benchmarks.systems.{SYSTEMS[name].module}")
     own = {task: addresses[task * len(addresses) // tasks] for task in range(first, stop)}
-    print("ready")
-    input()
+    await_start()
     if SYSTEMS[name].is_async:
         system.run(in_coroutines(system, own, tasks))
     else:

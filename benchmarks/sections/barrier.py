@@ -1,13 +1,12 @@
 """One barrier passed by all tasks, with a connection each."""
 
 from collections.abc import Iterator
-from functools import partial
 
 from benchmarks.results import Check, Row, ratio
-from benchmarks.rounds import Arrangement, time_rounds
+from benchmarks.rounds import Arrangement, turn_of
 from benchmarks.settings import Settings
-from benchmarks.systems import ASYNC, BLOCKING, JAX, LIGHTHOUSE, SYSTEMS, System
-from benchmarks.turns import Turn, take_turns
+from benchmarks.systems import JAX, LIGHTHOUSE, WITH_CLIENTS, System
+from benchmarks.turns import take_turns
 
 WHAT = "barrier round"
 _BEATS_LIGHTHOUSE_FROM = 64
@@ -15,10 +14,13 @@ _BEATS_LIGHTHOUSE_FROM = 64
 
 def measure(settings: Settings) -> Iterator[Row]:
     for tasks in settings.sizes(full=(4, 64, 512, 2048), quick=(4, 64)):
-        plans = [Arrangement(SYSTEMS[name], tasks) for name in SYSTEMS if settings.wants(name)]
-        rows = {plan.system: plan.row(WHAT) for plan in plans}
-        turns = [Turn(rows[x.system], partial(time_rounds, x, settings.seconds)) for x in plans]
-        take_turns(turns, settings, repeats=3)
+        turns = {
+            system: turn_of(Arrangement(system, tasks), WHAT, settings.seconds)
+            for system in WITH_CLIENTS
+            if settings.wants(system.name)
+        }
+        take_turns(list(turns.values()), settings, repeats=3)
+        rows = {system: turn.rows[0] for system, turn in turns.items()}
         judge(rows, tasks)
         yield from rows.values()
 
@@ -27,7 +29,7 @@ def judge(rows: dict[System, Row], tasks: int) -> None:
     medians = {system: row.median for system, row in rows.items()}
     for system, row in rows.items():
         to_jax = ratio(row.median, medians.get(JAX))
-        if system in (ASYNC, BLOCKING):
+        if system.is_ours:
             row.checks.append(Check(to_jax, "ratio", "JAX", "≤", 1.5))
             to_lighthouse = ratio(row.median, medians.get(LIGHTHOUSE))
             limit = 1 if tasks >= _BEATS_LIGHTHOUSE_FROM else None

@@ -15,6 +15,7 @@ Only the processes that run a system import its module.
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from enum import StrEnum
 
 Barrier = Callable[[int], object]
 AsyncBarrier = Callable[[int], Awaitable[object]]
@@ -27,6 +28,16 @@ alive: list[object] = []
 """Servers and connections that would end if they were collected."""
 
 
+class Workload(StrEnum):
+    """What one use is. Only the driver knows more than the first."""
+
+    BARRIER = "barrier"
+    LOOP = "loop"
+    """An end_loop and a begin_loop."""
+    CHURN = "churn"
+    """The same, while one task restarts."""
+
+
 @dataclass(frozen=True)
 class System:
     name: str
@@ -34,16 +45,19 @@ class System:
     module: str
     is_async: bool = False
 
+    @property
+    def is_ours(self) -> bool:
+        return self.module == "ours"
+
 
 ASYNC = System("coordsvc-async", "coordsvc, async", "ours", is_async=True)
 BLOCKING = System("coordsvc-blocking", "coordsvc, blocking", "ours")
+DRIVER = System("coordsvc-driver", "coordsvc, driver", "ours")
 JAX = System("jax", "JAX's service", "jax_service")
 LIGHTHOUSE = System("lighthouse", "torchft's Lighthouse", "lighthouse")
 TCP_STORE = System("tcpstore", "PyTorch's TCPStore", "tcp_store")
 FLOOR_ASYNC = System("floor-async", "empty grpc.aio, aio clients", "floor", is_async=True)
 FLOOR_BLOCKING = System("floor-blocking", "empty grpc.aio, blocking clients", "floor")
 
-SYSTEMS = {
-    each.name: each
-    for each in (ASYNC, BLOCKING, JAX, LIGHTHOUSE, TCP_STORE, FLOOR_ASYNC, FLOOR_BLOCKING)
-}
+WITH_CLIENTS = (ASYNC, BLOCKING, JAX, LIGHTHOUSE, TCP_STORE, FLOOR_ASYNC, FLOOR_BLOCKING)
+SYSTEMS = {each.name: each for each in (*WITH_CLIENTS, DRIVER)}

@@ -1,0 +1,93 @@
+"""The most connections that arrive at once, and the most tasks over shared streams."""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from benchmarks.processes import Processes, require
+from benchmarks.results import Check, Repeat, Row, failing_into, ratio
+from benchmarks.rounds import Arrangement, Job
+from benchmarks.settings import Settings
+from benchmarks.systems import ASYNC, DRIVER, Workload
+from benchmarks.turns import Turn, take_turns
+
+_CONNECTIONS = 8192
+_TASKS_A_STREAM = 32
+_CLIENT_PROCESSES = 8
+_ALL_JOIN = "From the first connection until all have passed begin_loop. Then they pass a barrier."
+
+
+def measure(settings: Settings) -> Iterator[Row]:
+    for tasks in settings.sizes(full=(_CONNECTIONS, 100_000), quick=(512, 10_000)):
+        if tasks > _CONNECTIONS:
+            yield from _shared_streams(tasks, settings) if settings.wants(DRIVER.name) else ()
+            continue
+        if settings.wants(DRIVER.name):
+            yield _crowd(Arrangement(DRIVER, tasks), settings)
+        if settings.wants(ASYNC.name):
+            yield _crowd_of_clients(tasks, settings)
+
+
+def _crowd_of_clients(wanted: int, settings: Settings) -> Row:
+    tasks = wanted
+    pilot = Arrangement(ASYNC, 64)
+    with failing_into(failed := pilot.row("arriving at once")), Processes(30) as processes:
+        job = Job(processes, pilot)
+        job.join()
+        threads = job.client_threads() // pilot.tasks + 1  # One more while it connects.
+        # Threads take process ids, and the rest of the machine must keep some.
+        ids = int(Path("/proc/sys/kernel/pid_max").read_text())
+        while tasks * threads > ids * 0.6:
+            tasks //= 2
+    if failed.failure:
+        return failed
+    row = _crowd(Arrangement(ASYNC, tasks, most_processes=_CLIENT_PROCESSES), settings)
+    if tasks < wanted:
+        row.notes.append(
+            f"{wanted:,} real clients, of up to {threads} threads each, would take too many of "
+            f"this machine's {ids:,} process ids."
+        )
+    return row
+
+
+def _crowd(plan: Arrangement, settings: Settings) -> Row:
+    row, retries = plan.row("arriving at once"), []
+
+    def arrive() -> list[Repeat]:
+        with Processes(90) as processes:
+            job = Job(processes, plan)
+            began = time.monotonic()
+            job.join()
+            took = time.monotonic() - began
+            after = job.run(1)
+            job.require_connections()
+            retries.append(job.attempts() - plan.tasks)
+            require(retries[-1] >= 0, "the attempts to connect were not counted")
+            return [Repeat([took], memory=after.memory, memory_growth=after.memory_growth)]
+
+    take_turns([Turn([row], arrive)], settings, repeats=1)
+    row.notes = [_ALL_JOIN]
+    row.checks.append(Check(max(retries, default=None), "count", "refused or dropped", "≤", 0))
+    return row
+
+
+def _shared_streams(tasks: int, settings: Settings) -> list[Row]:
+    plan = Arrangement(DRIVER, tasks, tasks_a_stream=_TASKS_A_STREAM)
+    one, pair = rows = [plan.row("scale, one barrier"), plan.row("scale, end_loop + begin_loop")]
+    take_turns([Turn(rows, partial(_run, plan))], settings, repeats=1)
+    for row in (one, pair):
+        row.checks = [
+            Check(row.median, "seconds", "a round", "<", 3),
+            Check(ratio(row.cost("memory_growth"), tasks), "bytes", "a task", "<", 5000),
+        ]
+    return rows
+
+
+def _run(plan: Arrangement) -> list[Repeat]:
+    with Processes(150) as processes:
+        job = Job(processes, plan)
+        job.join()
+        repeats = [job.run(5, workload) for workload in (Workload.BARRIER, Workload.LOOP)]
+        job.require_connections()
+        return repeats

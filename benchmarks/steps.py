@@ -1,0 +1,58 @@
+"""The log of the steps that training workers begin, and the progress that it shows."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.processes import require
+
+LOG = "steps.jsonl"
+STEP_SECONDS = 0.1
+STATE_BYTES = 1_000_000
+
+
+class Begun(NamedTuple):
+    time: float
+    step: int
+    world_size: int
+    task: int
+    pid: int
+
+    def line(self) -> bytes:
+        return f"{json.dumps(self)}\n".encode()
+
+
+class Progress(NamedTuple):
+    seconds: float
+    steps: int
+    worker_steps: int
+    """Each step counts once for every member of the attempt that stood."""
+    redone: int
+    """Steps that a task began although it had begun them before, for the task with the most."""
+
+
+def read_log(directory: Path) -> list[Begun]:
+    whole_lines = (directory / LOG).read_text().split("\n")[:-1]
+    return sorted(Begun(*json.loads(line)) for line in whole_lines)
+
+
+def progress_between(log: Sequence[Begun], start: float, end: float) -> Progress:
+    """Measured from the moments at which a new step was first begun, so that no step is cut."""
+    first, last = (
+        max((each for each in log if each.time <= moment), key=lambda each: each.step)
+        for moment in (start, end)
+    )
+    require(last.step > first.step, f"no new step was begun in {end - start:.0f} s")
+    members = {each.step: each.world_size for each in log if each.time <= end}
+    reached: dict[int, int] = {}
+    redone: Counter[int] = Counter()
+    for each in log:
+        if each.step > reached.get(each.task, -1):
+            reached[each.task] = each.step
+        elif start < each.time <= end:
+            redone[each.task] += 1
+    worker_steps = sum(members[step] for step in range(first.step, last.step))
+    most_redone = max(redone.values(), default=0)
+    return Progress(last.time - first.time, last.step - first.step, worker_steps, most_redone)
