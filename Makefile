@@ -23,6 +23,8 @@ lint: $(VENV)/.has-examples $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/mypy --package benchmarks --follow-imports silent \
+		--untyped-calls-exclude jax --untyped-calls-exclude tests
 	$(VENV)/bin/lint-imports
 
 format: $(VENV)/.has-lint

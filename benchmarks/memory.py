@@ -1,28 +1,28 @@
 """The coordinator's resident memory and its store's size, over many rounds and restarts.
 
-python benchmarks/memory.py [ROUNDS [RESTARTS]]
+    python -m benchmarks.memory [ROUNDS [RESTARTS]]
 
 One task runs every round, at a barrier with a new name each time. A second joins, runs some rounds
 and vanishes without a word, again and again. Both are real clients, in this process.
 """
 
 import asyncio
-import re
-import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
 import coordsvc_client
+from benchmarks.processes import Processes
 
 ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 100_000
 RESTARTS = int(sys.argv[2]) if sys.argv[2:] else ROUNDS // 10
 PARTS = 10
 
 
-async def step(client):
+async def step(client: coordsvc_client.Client) -> int:
     rnd = await client.begin_loop()
     with rnd:
         await client.barrier(f"end of round {rnd.number}", payload=bytes(100))
@@ -30,7 +30,7 @@ async def step(client):
     return rnd.number
 
 
-async def restart_again_and_again(address, seen):
+async def restart_again_and_again(address: str, seen: dict[str, int]) -> None:
     replaced = None
     while True:
         connection = coordsvc_client.connect(address, job="job", task_id=1, num_tasks=2)
@@ -43,7 +43,7 @@ async def restart_again_and_again(address, seen):
             pass
 
 
-async def measure(address, sizes):
+async def measure(address: str, sizes: Callable[[], tuple[int, int]]) -> None:
     seen, samples, number = {"restarts": 0}, [], 0
     second = asyncio.create_task(restart_again_and_again(address, seen))
     async with coordsvc_client.connect(address, job="job", task_id=0, num_tasks=2) as client:
@@ -59,25 +59,15 @@ async def measure(address, sizes):
     print(f"largest over the median: {max(samples) / median(samples):.3f}")
 
 
-def main(directory):
-    flags = ["--listen=127.0.0.1:0", f"--store=sqlite:{directory / 'store.db'}"]
-    with (log := directory / "log").open("w") as file:
-        server = subprocess.Popen([sys.executable, "-m", "coordsvc", "serve", *flags], stderr=file)
+def main() -> None:
+    with tempfile.TemporaryDirectory() as directory, Processes(60) as processes:
+        server = processes.serve(store=f"sqlite:{directory}/store.db")
 
-    def sizes():
-        resident = re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())
-        return int(resident[1]) << 10, sum(each.stat().st_size for each in directory.glob("store*"))
+        def sizes() -> tuple[int, int]:
+            return server.resident_bytes(), sum(x.stat().st_size for x in Path(directory).iterdir())
 
-    try:
-        while not (found := re.search(r"listening on (\S+)\n", log.read_text())):
-            with suppress(subprocess.TimeoutExpired):
-                sys.exit(f"the coordinator exited with {server.wait(0.1)}: {log.read_text()}")
-        asyncio.run(measure(found[1], sizes))
-    finally:
-        server.kill()
-        server.wait()
+        asyncio.run(measure(server.address(), sizes))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as name:
-        main(Path(name))
+    main()

@@ -1,6 +1,6 @@
 """What `coordsvc_client.jax` costs, each beside its yardstick, in the same processes and in turns.
 
-    python benchmarks/training.py [sum] [copy] [overhead] [abort]
+    python -m benchmarks.training [sum] [copy] [overhead] [abort]
 
 sum       step.sum of 64 MiB, against PyTorch's Gloo (the bench extra)
 copy      a joiner's copy of 256 MiB, against a plain TCP socket
@@ -14,46 +14,51 @@ import os
 import resource
 import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import coordsvc_client
-from coordsvc_client.jax import StepAborted, _group, train, train_sync
+from benchmarks.processes import Processes
+from coordsvc_client import SyncClient
+from coordsvc_client.jax import Step, StepAborted, SyncStep, _group, train, train_sync
+from coordsvc_client.jax._watch import DepartureWatch
 
 MIB = 1 << 20
 TURNS = 11
 
+Times = dict[str, list[float]]
 
-def timed(work) -> float:
+
+def timed(work: Callable[..., object], *arguments: object) -> float:
     began = time.perf_counter()
-    work()
+    work(*arguments)
     return time.perf_counter() - began
 
 
-def measure_sum(client, scratch: str) -> dict:
-    import torch
-    import torch.distributed as gloo
-
+def measure_sum(client: SyncClient, scratch: str) -> Times:
+    torch, gloo = import_module("torch"), import_module("torch.distributed")
     size = int(os.environ["COORDSVC_NUM_TASKS"])
     gloo.init_process_group("gloo", f"file://{scratch}/store", rank=client.task_id, world_size=size)
     ours, theirs = jnp.ones(16 * MIB), torch.ones(16 * MIB)
-    times = {"ours": [], "Gloo": []}
+    times: Times = {"ours": [], "Gloo": []}
 
-    def step_fn(state, step):
+    def step_fn(state: Any, step: SyncStep) -> Any:
         for name, work in [
             ("ours", lambda: step.sum(ours).block_until_ready()),
             ("Gloo", lambda: gloo.all_reduce(theirs)),
         ]:
             gloo.barrier()
             times[name].append(timed(work) + timed(gloo.barrier))
-        assert step.index or (step.sum(ours)[-1], theirs[-1]) == (size, size)
+        assert step.index or step.sum(ours)[-1].item() == theirs[-1].item() == size
         return state
 
     train_sync(client, 0, step_fn, 61)
@@ -61,23 +66,23 @@ def measure_sum(client, scratch: str) -> dict:
     return {name: each[1:] for name, each in times.items()}
 
 
-def measure_copy(client, scratch: str) -> dict:
+def measure_copy(client: SyncClient, scratch: str) -> Times:
     """Task 0 is the joiner."""
     state = jax.block_until_ready([jnp.full(2 * MIB, 1.0 + each, "f") for each in range(32)])
-    times = {"ours": [], "TCP into new memory": [], "TCP into a used buffer": []}
+    times: Times = {"ours": [], "TCP into new memory": [], "TCP into a used buffer": []}
     copy_state, peaks = _group.Group.copy_state, [resource.getrusage(0).ru_maxrss]
 
-    def copy_timed(*arguments):
+    def copy_timed(*arguments: Any) -> Any:
         began = time.perf_counter()
         copied = copy_state(*arguments)
         times["ours"].append(time.perf_counter() - began)
         return copied
 
-    def join(turn):
+    def join(turn: object) -> None:
         with coordsvc_client.connect_sync(job=f"copy-{turn}") as own:
-            train_sync(own, state, lambda state, step: state, 2, start=own.task_id)
+            train_sync(own, state, lambda state, step: state, 2, start=own.task_id or 0)
 
-    _group.Group.copy_state = copy_timed
+    _group.Group.copy_state = copy_timed  # type: ignore[method-assign, assignment]
     join("memory")
     peaks.append(resource.getrusage(0).ru_maxrss)
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -88,7 +93,7 @@ def measure_copy(client, scratch: str) -> dict:
             link = listener.accept()[0]
     used = np.ones(256 * MIB, np.uint8)
 
-    def plain(buffer):
+    def plain(buffer: Any) -> None:
         link.sendall(b"?")
         rest = buffer.data
         while rest:
@@ -99,45 +104,50 @@ def measure_copy(client, scratch: str) -> dict:
         for name in list(times)[1:]:
             if client.task_id:
                 link.recv(1)
-                link.sendall(used)
+                link.sendall(used.data)
             else:
                 buffer = np.empty_like(used) if "new" in name else used
-                times[name].append(timed(lambda buffer=buffer: plain(buffer)))
+                times[name].append(timed(plain, buffer))
     if not client.task_id:
-        print(f"the joiner's peak memory grew by {(peaks[1] - peaks[0]) / 1024 / 256:.2f} states")
+        times["growth"] = [(peaks[1] - peaks[0]) / 1024 / 256]
     return times
 
 
-def measure_overhead(client, scratch: str) -> dict:
+def measure_overhead(client: SyncClient, scratch: str) -> Times:
     """Sleeping stands for an accelerator's work, since the workers share a few cores."""
     shapes = [(64, 128), (128,), (128, 128), (128,), (128, 10), (10,)]
     params, steps = [jnp.ones(shape) for shape in shapes], 10
     gradient = jax.jit(lambda params: jax.tree.map(jnp.sin, params))
     update = jax.jit(lambda params, grads: jax.tree.map(jnp.subtract, params, grads))
-    times, starts = {"train": [], "train_sync": [], "a plain loop": []}, []
+    times: Times = {"train": [], "train_sync": [], "a plain loop": []}
+    starts: list[float] = []
 
-    def compute(params):
+    def compute(params: Any) -> Any:
         starts.append(time.perf_counter())
         time.sleep(0.1)
         return gradient(params)
 
-    async def step_fn(params, step):
+    async def step_fn(params: Any, step: Step) -> Any:
         return update(params, await step.sum(compute(params)))
 
-    async def with_train(job):
+    async def with_train(job: str) -> None:
         async with coordsvc_client.connect(job=job) as own:
             await train(own, params, step_fn, steps)
 
-    def with_train_sync(job):
+    def with_train_sync(job: str) -> None:
         with coordsvc_client.connect_sync(job=job) as own:
             train_sync(own, params, lambda p, step: update(p, step.sum(compute(p))), steps)
 
-    def plain_loop(job):
+    def plain_loop(job: str) -> None:
         state = params
         for _ in range(steps):
             state = jax.block_until_ready(update(state, compute(state)))
 
-    loops = [lambda job: asyncio.run(with_train(job)), with_train_sync, plain_loop]
+    loops: list[Callable[[str], None]] = [
+        lambda job: asyncio.run(with_train(job)),
+        with_train_sync,
+        plain_loop,
+    ]
     for turn in range(TURNS // 2):
         for name, loop in zip(times, loops, strict=True):
             starts.clear()
@@ -146,15 +156,17 @@ def measure_overhead(client, scratch: str) -> dict:
     return times
 
 
-def measure_abort(client, scratch: str) -> dict:
+def measure_abort(client: SyncClient, scratch: str) -> Times:
     """Task 1 drops out, and keeps its sockets open, as a frozen process would."""
-    watch, heard, times = _group.DepartureWatch._watch, [], []
+    watch = DepartureWatch.__init__
+    heard: list[float] = []
+    times: list[float] = []
 
-    def watch_timed(self):
-        watch(self)
-        heard.append(time.perf_counter())
+    def watch_timed(self: DepartureWatch, *arguments: Any) -> None:
+        watch(self, *arguments)
+        self._call.add_done_callback(lambda _: heard.append(time.perf_counter()))
 
-    def step_fn(state, step):
+    def step_fn(state: Any, step: SyncStep) -> Any:
         if step.world_size == 2 and client.task_id:
             time.sleep(0.1 + step.index / 1000)
             own.drop_out()
@@ -165,7 +177,7 @@ def measure_abort(client, scratch: str) -> dict:
             times.extend(time.perf_counter() - each for each in heard[-1:])
             raise
 
-    _group.DepartureWatch._watch = watch_timed
+    DepartureWatch.__init__ = watch_timed  # type: ignore[method-assign, assignment]
     for turn in range(2 * TURNS):
         with (
             suppress(coordsvc_client.JobFinished),
@@ -179,23 +191,20 @@ def worker(kind: str, scratch: str) -> None:
     with coordsvc_client.connect_sync() as client:
         times = globals()[f"measure_{kind}"](client, scratch)
         if client.task_id == 0:
-            print(json.dumps(times))
+            print("times", json.dumps(times))
 
 
-def run(kind: str, size: int) -> dict[str, list[float]]:
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
-    with tempfile.TemporaryDirectory() as scratch:
-        launcher = [sys.executable, "-m", "coordsvc", "run", "-n", str(size), "--max-restarts", "0"]
-        command = [*launcher, "--", sys.executable, __file__, "--worker", kind, scratch]
-        ran = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    if ran.returncode:
-        sys.exit(ran.stderr)
-    *notes, result = (line.removeprefix("[task 0] ") for line in ran.stdout.splitlines())
-    print(f"{kind}, workers: {size}", *notes, sep="\n  ")
-    return json.loads(result)
+def run(kind: str, size: int) -> Times:
+    print(f"{kind}, workers: {size}")
+    with tempfile.TemporaryDirectory() as scratch, Processes(600) as processes:
+        program = ("-m", "benchmarks.training", "--worker", kind, scratch)
+        launcher = processes.launch(size, "--max-restarts=0", worker=program)
+        times: Times = json.loads(launcher.expect("times"))
+        launcher.finish()
+    return times
 
 
-def show_throughput(times: dict[str, list[float]], mebibytes: int) -> None:
+def show_throughput(times: Times, mebibytes: int) -> None:
     for name, each in times.items():
         rates = [mebibytes / seconds for seconds in each]
         ratio = statistics.median(each) / statistics.median(times["ours"])
@@ -206,7 +215,7 @@ def show_throughput(times: dict[str, list[float]], mebibytes: int) -> None:
         )
 
 
-def show_overhead(times: dict[str, list[float]]) -> None:
+def show_overhead(times: Times) -> None:
     for name, each in times.items():
         added = statistics.median(each) / statistics.median(times["a plain loop"]) - 1
         spread = f"{min(each) * 1000:.1f} to {max(each) * 1000:.1f}"
@@ -215,12 +224,15 @@ def show_overhead(times: dict[str, list[float]]) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--worker"]:
-        sys.exit(worker(*sys.argv[2:]))
+        worker(*sys.argv[2:])
+        sys.exit()
     chosen = sys.argv[1:] or ["sum", "copy", "overhead", "abort"]
     for size in (2, 4) if "sum" in chosen else ():
         show_throughput(run("sum", size), 64)
     if "copy" in chosen:
-        show_throughput(run("copy", 2), 256)
+        copies = run("copy", 2)
+        print(f"  the joiner's peak memory grew by {copies.pop('growth')[0]:.2f} states")
+        show_throughput(copies, 256)
     for size in (1, 2, 4) if "overhead" in chosen else ():
         show_overhead(run("overhead", size))
     if "abort" in chosen:
