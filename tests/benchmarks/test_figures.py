@@ -1,0 +1,109 @@
+"""The statistics and the verdicts, on figures whose answers are known."""
+
+import sys
+
+import pytest
+
+from benchmarks.passages import passages, round_times
+from benchmarks.processes import Failed
+from benchmarks.results import Check, Repeat, Row, percentile
+from benchmarks.runs import Run
+from benchmarks.sections import barrier, growth
+from benchmarks.steps import Begun, Progress, progress_between
+from benchmarks.systems import ASYNC, JAX, LIGHTHOUSE
+from benchmarks.table import markdown, show
+
+
+def row_of(*repeats, tasks=64, system="ours", cpu=None, **fields):
+    repeats = [Repeat(list(samples), cpu) for samples in repeats]
+    return Row("what", system, tasks, "layout", repeats=repeats, **fields)
+
+
+def test_each_repeat_has_one_say_in_the_median_and_every_sample_in_the_tail():
+    row = row_of([1] * 98, [2], [3, 5, 70])
+    assert (row.median, row.spread, row.p99) == (2, (1, 5), 5)
+    assert percentile(range(1, 201), 99) == 198
+
+
+@pytest.mark.parametrize(
+    ("relation", "outcomes"),
+    [("<", [True, False, False]), ("≤", [True, True, False]), ("≥", [False, True, True])],
+)
+def test_a_target_at_its_edge(relation, outcomes):
+    assert [Check(value, "ratio", "", relation, 1).met for value in (0, 1, 2)] == outcomes
+
+
+@pytest.mark.parametrize(
+    ("tasks", "ours", "jax", "lighthouse", "verdict"),
+    [
+        (64, 3, 2, 4, "met"),
+        (64, 3.1, 2, 4, "MISS"),
+        (64, 3, 2, 3, "MISS"),
+        (4, 3, 2, 1, "met"),
+        (64, 3, 2, None, "not judged"),
+        (64, 9, 2, None, "MISS"),
+        (64, None, 2, 4, "MISS"),
+    ],
+)
+def test_the_verdict_on_a_barrier_round(tasks, ours, jax, lighthouse, verdict):
+    rows = {
+        system: row_of([median]) if median else row_of([1], failure="timed out")
+        for system, median in {ASYNC: ours, JAX: jax, LIGHTHOUSE: lighthouse}.items()
+    }
+    barrier.judge(rows, tasks)
+    assert [row.verdict for row in rows.values()] == [verdict, "", ""]
+
+
+@pytest.mark.parametrize(("cost", "verdict"), [(11, "met"), (13, "MISS")])
+def test_growth_is_that_of_a_whole_round(cost, verdict):
+    cpu, traffic = row_of([1], tasks=100, cpu=cost), row_of([cost], tasks=100, unit="bytes")
+    growth.judge(row_of([1], tasks=10, cpu=10), cpu)
+    growth.judge(row_of([1], tasks=10, unit="bytes"), traffic)
+    for row in (cpu, traffic):
+        assert (row.checks[0].value, row.verdict) == (pytest.approx(cost), verdict)
+
+
+def test_rounds_run_from_one_last_release_to_the_next():
+    processes = [
+        passages([[0, 10, 20, 35, 40], [1, 11, 22, 33, 41]]),
+        passages([[2, 12, 21, 34, 42]]),
+    ]
+    assert round_times(processes, 3) == [10, 13]
+    with pytest.raises(Failed, match="3 of 4 tasks"):
+        round_times(processes, 4)
+
+
+def test_a_barrier_that_lets_a_task_run_ahead_is_caught():
+    with pytest.raises(Failed, match="before all had arrived"):
+        round_times([passages([[0, 1, 2]]), passages([[0, 3, 4]])], 2)
+
+
+def test_steps_that_are_run_again_are_no_progress():
+    both = [(0, 0), (1, 1), (2, 2), (5, 1), (6, 2), (7, 3)]
+    log = [Begun(time, step, 2, task, 0) for time, step in both for task in (0, 1)]
+    log += [Begun(8, 3, 1, 0, 0), Begun(9, 4, 1, 0, 0)]
+    assert progress_between(log, 0.5, 2.5) == Progress(2, steps=2, worker_steps=4, redone=0)
+    assert progress_between(log, 2.5, 7.5) == Progress(5, steps=1, worker_steps=2, redone=2)
+    assert progress_between(log, 7.5, 9.5) == Progress(2, steps=1, worker_steps=1, redone=1)
+    with pytest.raises(Failed, match="no new step"):
+        progress_between(log, 2.5, 6.5)
+
+
+def test_figures_have_three_digits():
+    seconds = [show(each, "seconds") for each in (0.99996, 0.0123456, 100.4, 0.00002)]
+    assert seconds == ["1.00 s", "12.3 ms", "100 s", "20.0 µs"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="a run reads /proc")
+def test_a_later_run_replaces_only_its_own_rows(tmp_path):
+    first, second = Run.begin("all"), Run.begin("some")
+    first.rows = [row_of([1]), row_of([2], system="theirs")]
+    second.rows = [row_of([3], checks=[Check(3, "ratio", "theirs", "≤", 1)])]
+    for run in (first, second):
+        run.save(tmp_path / run.command)
+    loaded = [Run.load(tmp_path / name) for name in ("all", "some")]
+    assert loaded == [first, second]
+    ours, theirs = markdown(loaded).splitlines()[2:4]
+    assert "| 3.00 s |" in ours
+    assert ours.endswith("| 3.00x theirs | ≤ 1x theirs | **MISS** |")
+    assert "| 2.00 s |" in theirs
