@@ -90,8 +90,9 @@ def report(runs: list[Run], directory: Path) -> None:
     print(table)
     (directory / "table.md").write_text(table + "\n")
     caption = f"{runs[-1].hardware}; loopback; commit {runs[-1].commit}"
-    if draw([row for _, row in merged(runs)], caption, directory / "plot.png"):
-        progress(f"The table and the plot are in {directory}")
+    (plot := directory / "plot.png").unlink(missing_ok=True)
+    draw([row for _, row in merged(runs)], caption, plot)
+    progress(f"The results are in {directory}")
 
 
 def main(argv: list[str]) -> None:

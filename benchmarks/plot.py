@@ -26,21 +26,23 @@ _STYLE = {
     "grid.color": "#e6e8eb",
     "legend.frameon": False,
     "font.size": 9,
+    "figure.constrained_layout.h_pad": 0.12,
+    "figure.constrained_layout.w_pad": 0.15,
 }
 
 
-def draw(rows: Sequence[Row], caption: str, path: Path) -> bool:
-    """Says whether there was anything to draw."""
+def draw(rows: Sequence[Row], caption: str, path: Path) -> None:
+    """Writes no file if none of the rows belongs in the picture."""
     panels = [
         (panel, chosen)
         for panel, what in _PANELS
         if (chosen := [row for row in rows if row.what in what and row.samples])
     ]
     if not panels:
-        return False
+        return
     with import_module("matplotlib").rc_context(_STYLE):
         columns, lines = min(len(panels), 2), (len(panels) + 1) // 2
-        size = (7 * columns, 3.9 * lines + 0.5)
+        size = (7 * columns, 4.4 * lines + 0.5)
         figure = import_module("matplotlib.figure").Figure(size, layout="constrained")
         # Each has a subfigure, so that one's long labels do not squeeze its neighbours.
         cells = figure.subfigures(lines, columns, squeeze=False).flat
@@ -48,7 +50,6 @@ def draw(rows: Sequence[Row], caption: str, path: Path) -> bool:
             panel(cell.subplots(), chosen)
         figure.supxlabel(caption, fontsize=8, color=_GREY, wrap=True)
         figure.savefig(path, dpi=130)
-    return True
 
 
 def _round_times(axes: Any, rows: list[Row]) -> None:
@@ -64,7 +65,7 @@ def _arrival_costs(axes: Any, rows: list[Row]) -> None:
 def _stalls(axes: Any, rows: list[Row]) -> None:
     axes.set_title("Survivors' stall after SIGKILL")
     axes.set_xscale("log")
-    _bars(axes, rows, lambda row: row.median, "seconds")
+    _bars(axes, sorted(rows, key=lambda row: row.median or 0), lambda row: row.median, "seconds")
 
 
 def _step_rates(axes: Any, rows: list[Row]) -> None:
@@ -94,6 +95,8 @@ def _curves(axes: Any, rows: list[Row], value: Callable[[Row], float | None]) ->
             style |= {"linestyle": "--" if system.is_async else ":", "markersize": 0}
         own = [row for row in rows if row.system == system.label]
         _curve(axes, own, value, system.label, **style)
+    lowest, highest = axes.get_ylim()
+    axes.set_ylim(lowest, highest * 3)  # Room for the legend.
     _finish_curves(axes, rows)
 
 
@@ -112,16 +115,17 @@ def _finish_curves(axes: Any, rows: list[Row]) -> None:
     axes.set_xlabel("tasks")
     axes.yaxis.set_major_formatter(lambda value, _: show(value, "seconds", round_number=True))
     axes.grid(axis="y")
-    axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
+    axes.legend(fontsize=8, loc="upper left")
 
 
 def _bars(axes: Any, rows: list[Row], value: Callable[[Row], float | None], unit: Unit) -> None:
     values = [value(row) for row in rows]
-    labels = [f"{row.system}: {row.layout}" for row in rows]
+    labels = [f"{row.system}\n{row.layout}" for row in rows]
     bars = axes.barh(labels, values, height=0.6, color=[_colour(row.system) for row in rows])
     axes.bar_label(bars, [show(each, unit) for each in values], padding=4)
+    axes.tick_params(axis="y", labelsize=8, length=0)
     axes.invert_yaxis()
-    axes.margins(x=0.2)
+    axes.margins(x=0.25)
     axes.xaxis.set_major_formatter(lambda value, _: show(value, unit, round_number=True))
     axes.locator_params(axis="x", **{"numticks" if axes.get_xscale() == "log" else "nbins": 5})
     axes.minorticks_off()

@@ -40,7 +40,8 @@ def markdown(runs: Sequence[Run]) -> str:
     lines = [_line(_HEADINGS), "|" + "---|" * len(_HEADINGS)]
     for number, row in merged(runs):
         remarks = [*row.notes, f"From run {number + 1}." if number else ""]
-        marks = [f" [{notes.setdefault(each, len(notes) + 1)}]" for each in remarks if each]
+        numbers = [notes.setdefault(each, len(notes) + 1) for each in remarks if each]
+        marks = [f" [{each}]" for each in sorted(numbers)]
         lines.append(_line((row.what + "".join(marks), *_cells(row))))
     lines += ["", _KEY, "", *(f"{number}. {note}" for note, number in notes.items()), ""]
     for number, run in enumerate(runs, 1):

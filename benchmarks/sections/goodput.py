@@ -80,7 +80,8 @@ def _fill(row: Row, periods: list[Progress], calm: Progress | None, judged: bool
 @contextmanager
 def _site(settings: Settings, kills: int) -> Iterator[tuple[Processes, Path]]:
     with (
-        tempfile.TemporaryDirectory(dir=settings.directory) as name,
+        # A launcher's workers die a moment after it, and may be saving.
+        tempfile.TemporaryDirectory(dir=settings.directory, ignore_cleanup_errors=True) as name,
         Processes(90 + kills * _KILL_EVERY) as processes,
     ):
         Path(name, LOG).touch()

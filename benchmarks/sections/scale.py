@@ -15,7 +15,10 @@ from benchmarks.turns import Turn, take_turns
 _CONNECTIONS = 8192
 _TASKS_A_STREAM = 32
 _CLIENT_PROCESSES = 8
-_ALL_JOIN = "From the first connection until all have passed begin_loop. Then they pass a barrier."
+_ALL_JOIN = (
+    "From the first connection until all have passed begin_loop. Then they pass a barrier. An "
+    "attempt has failed if its connection was refused or dropped, or if the client gave up on it."
+)
 
 
 def measure(settings: Settings) -> Iterator[Row]:
@@ -68,7 +71,7 @@ def _crowd(plan: Arrangement, settings: Settings) -> Row:
 
     take_turns([Turn([row], arrive)], settings, repeats=1)
     row.notes = [_ALL_JOIN]
-    row.checks.append(Check(max(retries, default=None), "count", "refused or dropped", "≤", 0))
+    row.checks.append(Check(max(retries, default=None), "count", "failed attempts", "≤", 0))
     return row
 
 
