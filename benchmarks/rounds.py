@@ -5,7 +5,6 @@ import math
 import time
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from benchmarks.passages import Passage, round_times
@@ -107,9 +106,6 @@ class Job:
     def traffic(self) -> int:
         """The driver's bytes so far, in both directions."""
         return sum(self._facts("traffic"))
-
-    def client_threads(self) -> int:
-        return sum(len(list(Path(f"/proc/{host.pid}/task").iterdir())) for host in self._hosts)
 
     def _start_hosts(self, processes: Processes) -> list[Child]:
         plan = self._plan

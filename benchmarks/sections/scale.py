@@ -1,12 +1,13 @@
 """The most connections that arrive at once, and the most tasks over shared streams."""
 
+import os
 import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from benchmarks.processes import Processes, require
-from benchmarks.results import Check, Repeat, Row, failing_into, ratio
+from benchmarks.results import Check, Repeat, Row, ratio
 from benchmarks.rounds import Arrangement, Job
 from benchmarks.settings import Settings
 from benchmarks.systems import ASYNC, DRIVER, Workload
@@ -15,6 +16,10 @@ from benchmarks.turns import Turn, take_turns
 _CONNECTIONS = 8192
 _TASKS_A_STREAM = 32
 _CLIENT_PROCESSES = 8
+# With more, the clients' polling threads leave the coordinator's one thread almost no time.
+_CLIENTS_A_CORE = 1024
+# Each thread takes one. This leaves over half of them to the rest of the machine.
+_PROCESS_IDS_A_CLIENT = 8
 _ALL_JOIN = (
     "From the first connection until all have passed begin_loop. Then they pass a barrier. An "
     "attempt has failed if its connection was refused or dropped, or if the client gave up on it."
@@ -33,23 +38,16 @@ def measure(settings: Settings) -> Iterator[Row]:
 
 
 def _crowd_of_clients(wanted: int, settings: Settings) -> Row:
-    tasks = wanted
-    pilot = Arrangement(ASYNC, 64)
-    with failing_into(failed := pilot.row("arriving at once")), Processes(30) as processes:
-        job = Job(processes, pilot)
-        job.join()
-        threads = job.client_threads() // pilot.tasks + 1  # One more while it connects.
-        # Threads take process ids, and the rest of the machine must keep some.
-        ids = int(Path("/proc/sys/kernel/pid_max").read_text())
-        while tasks * threads > ids * 0.6:
-            tasks //= 2
-    if failed.failure:
-        return failed
+    """As many as the machine can hold. A size that was asked for may overload its cores."""
+    ids = int(Path("/proc/sys/kernel/pid_max").read_text())
+    tasks = min(wanted, ids // _PROCESS_IDS_A_CLIENT)
+    if not settings.chosen_sizes:
+        tasks = min(tasks, _CLIENTS_A_CORE * len(os.sched_getaffinity(0)))
     row = _crowd(Arrangement(ASYNC, tasks, most_processes=_CLIENT_PROCESSES), settings)
     if tasks < wanted:
         row.notes.append(
-            f"{wanted:,} real clients, of up to {threads} threads each, would take too many of "
-            f"this machine's {ids:,} process ids."
+            f"This machine cannot hold {wanted:,} real clients: their threads would starve the "
+            "coordinator of cores, or the system of process ids."
         )
     return row
 
