@@ -35,4 +35,5 @@ def orders(**facts: Callable[[], object]) -> Iterator[tuple[range, Workload]]:
 def die(error: BaseException | None) -> NoReturn:
     """At once, before thousands of other tasks bury the cause under their own complaints."""
     traceback.print_exception(error)
+    print(*repr(error).split(), file=sys.stderr)  # The last line goes into the table.
     os._exit(1)
