@@ -21,7 +21,10 @@ from tests.fuzz.stream import PATIENCE, Stream
 
 _METHODS = {each.name: each for each in pb.DESCRIPTOR.services_by_name["Coordinator"].methods}
 _COMMANDS = sorted(set(_METHODS) - {"Session"})
-_REPLIES = {each.__name__: each for each in (admin.JobList, admin.ExitOutcome, JobStatus, Done)}
+_REPLIES = {
+    each.__name__: each
+    for each in (admin.JobList, admin.ExitOutcome, admin.Timeouts, JobStatus, Done)
+}
 _REFUSALS = {
     grpc.StatusCode.INVALID_ARGUMENT,
     grpc.StatusCode.NOT_FOUND,
@@ -171,14 +174,8 @@ class _Play:
         await (self.bystander.step() if choices.one_in(2) else self.check_status())
 
     async def send(self, batches):
-        for number, batch in batches.items():
-            if bystander.JOB.encode() in batch:
-                continue  # Whoever names a job may join it.
-            if number not in self._streams:
-                self._streams[number] = Stream(self._channel, self._hear)
-            await self._streams[number].send(batch)
-            if self._streams[number].ended:
-                del self._streams[number]
+        """All at once, so that the arrivals of several streams may share an event."""
+        await asyncio.gather(*map(self._send_one, batches, batches.values()))
 
     async def command(self, name, data):
         if bystander.JOB.encode() not in data:
@@ -207,6 +204,15 @@ class _Play:
         while self._streams:
             await self._streams.popitem()[1].cut()
         await self.bystander.stream.cut()
+
+    async def _send_one(self, number, batch):
+        if bystander.JOB.encode() in batch:
+            return  # Whoever names a job may join it.
+        if number not in self._streams:
+            self._streams[number] = Stream(self._channel, self._hear)
+        await self._streams[number].send(batch)
+        if self._streams[number].ended:
+            del self._streams[number]
 
     async def _command(self, name, data):
         async with asyncio.timeout(PATIENCE):

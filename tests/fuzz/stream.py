@@ -43,7 +43,9 @@ class Stream:
         self._asked |= {(each.slot, id_) for each in frames for id_ in (0, each.call.id)}
         for each in frames:  # A call of an earlier stream is answered on the one that resumes it.
             self._asked |= {(each.slot, id_) for id_ in each.hello.open_calls}
-        await self._call.write(batch + _MARK.SerializeToString())
+        await self._call.write(batch)
+        await asyncio.sleep(0)  # Right behind it, the mark would keep it from sharing an event.
+        await self._call.write(_MARK.SerializeToString())
         async with asyncio.timeout(PATIENCE):
             assert await self._marks.get(), f"a batch ended the stream: {await self._reading}"
 

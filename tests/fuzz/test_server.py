@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from coordsvc.core import Coordinator, Link, Malformed
+from coordsvc.core import Arrivals, Coordinator, Link, Malformed
 from coordsvc_proto import checks, messages
 from tests.fuzz.frames import edge_batches
 from tests.fuzz.server import server_bytes
@@ -25,8 +25,17 @@ def test_no_field_at_an_edge_of_its_type_harms_the_server_or_another_job():
     assert heard.keys() >= {"INVALID_REQUEST", "Released", "KeyValues"}
 
 
-def test_no_sequence_of_frames_harms_the_server_or_another_job():
+def test_no_sequence_of_frames_harms_the_server_or_another_job(monkeypatch):
+    handle, shapes = Coordinator.handle, set()
+
+    def noting_shapes(self, event, now):
+        if isinstance(event, Arrivals):
+            shapes.add(tuple(sorted(map(len, event.calls.values()))))
+        return handle(self, event, now)
+
+    monkeypatch.setattr(Coordinator, "handle", noting_shapes)
     heard = run_seeds("server_frames", range(60))
+    assert (1, 2) in shapes, "arrivals no longer share an event, within a stream and across two"
     answers = {each.__name__ for each in messages.ServerBody.__args__} - {"Error"}
     errors = {"UNSYNCED", "BARRIER_TIMEOUT", "BARRIER_MISMATCH", "PREEMPTED", "INVALID_REQUEST"}
     assert heard.keys() >= answers | errors, "the inputs no longer reach deep enough"
