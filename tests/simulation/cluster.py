@@ -8,7 +8,8 @@ from collections import deque
 
 from coordsvc.chaos.history import Event, History
 from coordsvc.chaos.recorder import Recorder
-from coordsvc.core import Coordinator, Disconnected, Link, Received, StreamClosed, Tick, Timing
+from coordsvc.core import Coordinator, Link, Malformed, Received, StreamClosed, Tick, Timing
+from coordsvc.server import intake
 from coordsvc.store import MemoryStore
 from coordsvc_client import Client, _lifetime
 from coordsvc_client._caller import Caller
@@ -18,7 +19,7 @@ from coordsvc_client._session import Session
 from coordsvc_client._waiters import run_blocking
 from coordsvc_client._witness import watch
 from coordsvc_proto import wire
-from coordsvc_proto.messages import ClientFrame, Detach, Error, ErrorCode, Hello, ServerFrame
+from coordsvc_proto.messages import ClientFrame, Error, ErrorCode, Hello, ServerFrame
 from tests.simulation.kernel import Clock, Process, Waiter
 
 HEARTBEAT_TIMEOUT = 4.0
@@ -100,12 +101,12 @@ class Cluster:
     def on_message(self, stream, message):
         """From a worker it is one plain value, and from a relay a `ClientBatch`."""
         if isinstance(message, bytes):
-            frames = [wire.decode(ClientFrame, each) for each in wire.client_frames(message)]
+            for event in intake.events(stream.number, message):
+                assert not isinstance(event, Malformed), event
+                self.handle(event)
         else:
-            frames = [ClientFrame(0, self.over_the_wire(ClientFrame(0, message)))]
-        for frame in frames:
-            link, body = Link(stream.number, frame.slot), frame.body
-            self.handle(Disconnected(link) if isinstance(body, Detach) else Received(link, body))
+            body = self.over_the_wire(ClientFrame(0, message))
+            self.handle(Received(Link(stream.number, 0), body))
 
     def on_stream_closed(self, stream):
         self.handle(StreamClosed(stream.number))

@@ -105,6 +105,13 @@ def a_relay_loses_a_detach(monkeypatch):
     monkeypatch.setattr(Switchboard, "_detach", lambda switchboard, slot: None)
 
 
+def one_of_many_arrivals_is_lost(monkeypatch):
+    def take_routine(original, barriers, calls, request):
+        return original(barriers, calls[1:] or calls, request)
+
+    wrap(monkeypatch, Barriers, "take_routine", take_routine)
+
+
 BUGS = {
     "agreement": one_member_misses_the_payloads,
     "no-early-release": a_drop_out_is_counted_twice,
@@ -122,6 +129,7 @@ BUGS = {
         *((name, BUGS[name]) for name in CHECKERS),
         ("no-early-release", a_drop_out_takes_a_bystander_along),
         ("progress", a_relay_drops_what_it_holds_when_a_client_goes),
+        ("progress", one_of_many_arrivals_is_lost),
         ("the program", a_relay_loses_a_detach),
     ],
 )
