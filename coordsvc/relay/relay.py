@@ -32,8 +32,8 @@ _log = logging.getLogger("coordsvc.relay")
 _T = TypeVar("_T")
 
 _WRITE_PATIENCE = 1.0
-# A new stream waits out a short outage here, or its task would move to its next address and stay
-# there. With the pause between two attempts, it is less than a client waits for a Welcome.
+# A new stream waits out a short outage here, or every task would turn to the coordinator as it
+# returns. With the pause between two attempts, it is less than a client waits for a Welcome.
 _HOLD_SECONDS = 3.0
 _FIRST_ANSWER_SECONDS = 2.0
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import random
 import time
 from collections.abc import Awaitable, Callable
@@ -29,6 +30,8 @@ _log = logging.getLogger("coordsvc.relay")
 
 DEFAULT_TIMEOUTS = Timeouts(DEFAULT_HEARTBEAT_TIMEOUT, Timing().reconnect_grace)
 _SHORTEST_CYCLE = 0.1  # Or it would spin if every stream were to fail as it opens.
+# For the relay to reconnect. The rest is for its tasks, in case they have a way that still works.
+_SHARE_OF_THE_GRACE = 0.5
 
 
 class Uplink:
@@ -57,18 +60,27 @@ class Uplink:
         self._look_up = asyncio.Event()
         self._connections = 0
         self._failure = "not tried yet"
+        self._last_chance = -math.inf
 
     async def trunk(self, patience: float) -> Trunk:
-        """Gives up only just after a failed attempt, when a caller would fare no better itself."""
-        deadline = time.monotonic() + patience
-        while self._trunk is None:
-            await self._news.wait()
-            if self._trunk is None and self.denial is not None:
-                raise Unreachable(grpc.StatusCode.PERMISSION_DENIED, f"to the relay, {self.denial}")
-            if self._trunk is None and time.monotonic() >= deadline:
-                details = f"the relay reaches no coordinator at {self._where}: {self._failure}"
-                raise Unreachable(grpc.StatusCode.UNAVAILABLE, details[:600])
-        return self._trunk
+        """Gives up just after a failed attempt, when a caller should fare no better itself.
+
+        The fault may be ours alone, so it also gives up once within the callers' grace.
+        """
+        began = time.monotonic()
+        left = self._last_chance - began
+        with suppress(TimeoutError):
+            async with asyncio.timeout(left if 0 < left < patience else None):
+                while self._trunk is None:
+                    await self._news.wait()
+                    if self.denial is not None or time.monotonic() - began >= patience:
+                        break
+        if self._trunk is not None:
+            return self._trunk
+        if self.denial is not None:
+            raise Unreachable(grpc.StatusCode.PERMISSION_DENIED, f"to the relay, {self.denial}")
+        details = f"the relay reaches no coordinator at {self._where}: {self._failure}"
+        raise Unreachable(grpc.StatusCode.UNAVAILABLE, details[:600])
 
     async def run(self) -> None:
         """Until cancelled."""
@@ -172,6 +184,8 @@ class Uplink:
             _log.warning("lost the stream to %s (%s)", named, self._failure)
         finally:
             self._trunk = None
+            grace = trunk.timeouts.reconnect_grace
+            self._last_chance = time.monotonic() + grace * _SHARE_OF_THE_GRACE
             self._health.set(serving=False)
 
     def _announce(self) -> None:

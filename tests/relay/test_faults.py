@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from coordsvc_client import CoordinatorUnavailable, _lookout, _transport, connect_sync
+from coordsvc_client import CoordinatorUnavailable, _lookout, _retry, _transport, connect_sync
 from tests.processes.harness import NEVER, PATIENCE, eventually, process_state
 from tests.stores.team import lasting_address
 
@@ -67,6 +67,27 @@ def test_a_task_moves_to_its_next_address_and_back(serve, relay, monkeypatch, fa
         front.start() if fault == "kill" else front.process.signal(signal.SIGCONT)
         eventually(lambda: session.relayed)
         assert client.barrier("with it again").members == (0,)
+
+
+def test_a_relay_that_is_cut_off_lets_its_tasks_go_within_the_grace(
+    serve, relay, proxy, monkeypatch
+):
+    # With these clocks stopped, nothing else ends the relay's hold on the task.
+    monkeypatch.setattr(_retry, "_FIRST_ATTEMPT", NEVER)
+    stopped = (
+        "from types import SimpleNamespace\nfrom coordsvc.relay import uplink\n"
+        "uplink.time = SimpleNamespace(monotonic=lambda: 0.0)"
+    )
+    coordinator = serve("--reconnect-grace", 0.2)
+    front = relay(link := proxy(coordinator.address), patch=stopped)
+    both = f"{front.address},{coordinator.address}"
+    with connect_sync(both, job="job", observer=True, connect_timeout=None) as client:
+        session = client._caller.session
+        assert session.relayed
+        link.close()
+        front.process.expect("lost the stream")
+        eventually(lambda: session.relayed is None)
+        assert client.kv.increment("n") == 1
 
 
 def test_a_killed_task_is_lost_without_a_ping(serve, relay, script):
