@@ -46,7 +46,7 @@ class Engine:
         self._gathered: Arrivals | None = None
 
     def gather(self, arrivals: Arrivals) -> None:
-        """Submits them before any later event, with those of other streams in this pass of the loop.
+        """Submits them before any later event, with other streams' from this pass of the loop.
 
         The busier the coordinator is, the more of them share an event.
         """
