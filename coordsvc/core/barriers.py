@@ -160,7 +160,7 @@ class Barriers:
         return (
             waiting > 0
             and waiting + len(self.begin_loop.synced_waits) == len(roster.synced)
-            and roster.synced.keys().isdisjoint(roster.in_grace)
+            and not roster.any_in_grace(roster.synced)
         )
 
     def _fail_on_mismatch(self) -> None:

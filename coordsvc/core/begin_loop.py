@@ -92,7 +92,7 @@ class BeginLoopBarrier(QuorumGathering):
         if lacks_synced:
             self._fail([call for call in self.overdue.values() if not call.client.synced])
         elif len(self._synced_steps) > 1:
-            if self.synced_waits.keys().isdisjoint(roster.in_grace):
+            if not roster.any_in_grace(self.synced_waits):
                 self._fail_on_steps()
         elif self.has_quorum() if roster.cold else len(self.waits) >= roster.sizes.min_tasks:
             if not self.held_by_grace:

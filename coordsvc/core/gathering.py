@@ -102,7 +102,7 @@ class Gathering(ABC):
 
     @property
     def held_by_grace(self) -> bool:
-        return not self.waits.keys().isdisjoint(self.context.roster.in_grace)
+        return self.context.roster.any_in_grace(self.waits)
 
     @property
     def longest_wait(self) -> float:
@@ -119,7 +119,7 @@ class Gathering(ABC):
         """One line on whom it is waiting for, and why."""
         if cause := self.cause():
             return f"{self.name!r} has {self.arrived()} and waits for {cause}"
-        away = TaskSet.of(self.waits.keys() & self.context.roster.in_grace)
+        away = TaskSet.of(self.waits.keys() & self.context.roster.in_grace.keys())
         return f"{self.name!r} has {self.arrived()} and waits for {away} to reconnect"
 
     def cause(self) -> str | None:

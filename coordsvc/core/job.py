@@ -88,7 +88,7 @@ class Job:
 
     def disconnect(self, client: Client, grace: float, cause: str) -> None:
         client.link = None
-        self.roster.in_grace.add(client.id)
+        self.roster.in_grace[client.id] = None
         client.grace = self.scope.after(grace, lambda: self.lose(client, cause))
 
     def lose(self, client: Client, cause: str) -> None:
@@ -267,7 +267,7 @@ class Job:
         if client.grace is not None:
             client.grace.cancel()
             client.grace = None
-            self.roster.in_grace.remove(client.id)
+            del self.roster.in_grace[client.id]
             self.barriers.on_grace_end(client)
 
     def _set_presence(self, client: Client, presence: Presence) -> None:

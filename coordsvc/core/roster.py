@@ -1,6 +1,8 @@
 """Who is in a job, and who is in its round."""
 
 from bisect import bisect_right
+from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import replace
 
 from coordsvc.core.client import Client
@@ -15,7 +17,8 @@ class Roster:
         self.sizes = Sizes()
         self.clients: dict[int, Client] = {}
         self.synced: dict[int, Client] = {}
-        self.in_grace: set[int] = set()
+        self.in_grace: OrderedDict[int, None] = OrderedDict()
+        """A set or a dict would scan past every task that has returned, to find one that hasn't."""
         self.round = RoundRecord()
         self.cold_since = scope.world.now
         self._dropped: list[int] = []
@@ -28,6 +31,9 @@ class Roster:
     @property
     def cold(self) -> bool:
         return not self.synced
+
+    def any_in_grace(self, tasks: Mapping[int, object]) -> bool:
+        return bool(self.in_grace) and not self.in_grace.keys().isdisjoint(tasks.keys())
 
     def save(self, client: Client) -> None:
         self._scope.store(("client", client.id), client.record())
