@@ -10,9 +10,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Literal, NoReturn, ParamSpec
 
 from coordsvc_client import _arguments as arguments
-
-# `_process` is loaded now, so that its exit hook runs after the program's own.
-from coordsvc_client import _lifetime, _process, _signals  # noqa: F401
+from coordsvc_client import _lifetime, _signals
 from coordsvc_client._address import Address
 from coordsvc_client._blocking import SyncClient
 from coordsvc_client._caller import Caller
@@ -21,6 +19,7 @@ from coordsvc_client._credentials import TLS, Credentials, client_credentials
 from coordsvc_client._environment import Environment, Identity, identify
 from coordsvc_client._errors import InvalidRequest
 from coordsvc_client._route import RoutedSession
+from coordsvc_client._transport import GrpcTransport
 from coordsvc_client._waiters import AsyncWaiter, BlockingWaiter, Waiter, run_blocking
 from coordsvc_proto.messages import NONCE_BYTES, Hello
 
@@ -48,14 +47,11 @@ class _Block:
         self._new_waiter = new_waiter
         self._settings = settings
         self._held = ExitStack()
-        self._entered: tuple[Incarnation, _lifetime.Transport] | None = None
+        self._entered: tuple[Incarnation, GrpcTransport] | None = None
 
     async def enter(self) -> Incarnation:
         if self._entered is not None:
             raise InvalidRequest("this connection has been entered before; call connect again")
-        # It loads protobuf, which a data loader that only imports its parent's script can spare.
-        from coordsvc_client._transport import GrpcTransport
-
         settings = self._settings
         hello = replace(settings.hello, nonce=os.urandom(NONCE_BYTES))
         session = RoutedSession(hello, time.monotonic)

@@ -9,6 +9,7 @@ import random
 import threading
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import grpc
 
@@ -16,12 +17,13 @@ from coordsvc_client import _process
 from coordsvc_client._address import Address
 from coordsvc_client._channel import local_host, open_channel, resolve, start_grpc
 from coordsvc_client._credentials import Credentials
-from coordsvc_client._denial import why_denied
 from coordsvc_client._lookout import Lookout
 from coordsvc_client._retry import Outage
 from coordsvc_client._route import RoutedSession
-from coordsvc_client._stream import Stream
 from coordsvc_proto.messages import Error, ErrorCode
+
+if TYPE_CHECKING:
+    from coordsvc_client._stream import Stream
 
 _log = logging.getLogger("coordsvc_client")
 
@@ -166,10 +168,15 @@ class GrpcTransport:
 
     def _converse(self, named: Address, numeric: Address, timeout: float) -> bool:
         """Runs one stream to its end. Says whether the coordinator welcomed it."""
+        _process.note_peer(numeric)
+        # They load protobuf. That spares a process that never connects, such as a data loader, and
+        # on this thread it blocks no event loop.
+        from coordsvc_client._denial import why_denied
+        from coordsvc_client._stream import Stream
+
         with self._lock:
             if not self._wanted or self._new_leader not in (None, named):
                 return False
-            _process.note_peer(numeric)
             self._session.route_from(local_host(numeric))
             channel = open_channel(named, numeric, self._credentials.tls)
             stream = self._stream = Stream(self._session, named, channel, self._credentials)
