@@ -5,6 +5,7 @@ others until then costs nothing. The relay is not told who is a member. It expec
 job, until it has seen such a barrier release without that task.
 """
 
+import math
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,6 +40,9 @@ class _Task:
     wait: int = 0
     """The id of its open call at begin_loop, or at an in-round or set-up barrier."""
     waits_for_all_since: int = 0
+    called_at: float = -math.inf
+    in_step_at: float = -math.inf
+    """When it called the last barrier of all that it has passed. No later timeout began earlier."""
 
 
 class Linger:
@@ -62,7 +66,7 @@ class Linger:
             if not task.job.tasks:
                 del self._jobs[task.job.name]
 
-    def on_call(self, slot: int, call: pb.Call, kind: str | None) -> float:
+    def on_call(self, slot: int, call: pb.Call, kind: str | None, now: float) -> float:
         """Seconds for which the batch may be held, now that it has this call."""
         if (task := self._tasks.get(slot)) is None:
             return 0.0
@@ -73,7 +77,9 @@ class Linger:
             self._tick += 1
             task.wait, task.waits_for_all_since = call.id, self._tick * of_all
             job.stop_expecting(slot)
-            seconds = _within_timeout(LONG if of_all else SHORT, request)
+            task.called_at = now - call.waited
+            urgent = kind != "setup_barrier" and _may_soon_exclude(request, now - task.in_step_at)
+            seconds = _within_timeout(LONG if of_all and not urgent else SHORT, request)
         elif kind == "side_barrier":
             if slot in job.expected:
                 job.aside.add(slot)
@@ -91,6 +97,8 @@ class Linger:
         task = self._tasks.get(slot)
         if task is None or not call_id or task.wait != call_id:
             return
+        if is_release and task.waits_for_all_since:
+            task.in_step_at = task.called_at
         expected = task.job.expected
         while is_release and expected:
             absent, since = next(iter(expected.items()))
@@ -103,6 +111,15 @@ class Linger:
     def on_sent(self) -> None:
         while self._with_asides:
             self._with_asides.pop().aside.clear()
+
+
+def _may_soon_exclude(request: pb.Barrier | pb.BeginLoop, longest_run: float) -> bool:
+    """Its timeout runs from the job's first arrival, which the relay may not have seen."""
+    return (
+        request.on_timeout == pb.ON_TIMEOUT_EXCLUDE
+        and request.HasField("timeout")
+        and longest_run > request.timeout * (1 - 2 * _SHARE_OF_A_TIMEOUT)
+    )
 
 
 def _within_timeout(seconds: float, request: Any) -> float:

@@ -79,7 +79,7 @@ class Switchboard:
             call = frame.call
             request = call.WhichOneof("request")
             line.reads_ahead += request in _READS
-            seconds = self._linger.on_call(slot, call, request)
+            seconds = self._linger.on_call(slot, call, request, now)
         elif kind == "hello":
             self._linger.on_hello(slot, frame.hello)
         self.batch.add(frame.SerializeToString(), now + seconds if seconds > 0 else _AT_ONCE)

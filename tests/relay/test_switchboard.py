@@ -18,14 +18,14 @@ UNKNOWN_FIELD = b"\xfa\x07\x03new"
 
 class Task:
     def __init__(self, board, job="job", **hello):
-        self.board, self.heard, self.calls = board, [], 0
+        self.board, self.heard, self.calls, self.now = board, [], 0, 0.0
         self.line = Line(lambda header, body: self.heard.append((header, body)))
         self.send(hello={"job": job, **hello})
         assert board.batch.due_at == AT_ONCE
         (self.slot,) = (each.slot for each in sent(board))
 
     def send(self, **body):
-        self.board.from_below(self.line, pb.ClientFrame(slot=7, **body), 0.0)
+        self.board.from_below(self.line, pb.ClientFrame(slot=7, **body), self.now)
 
     def call(self, **request):
         """Returns when the batch is due."""
@@ -88,6 +88,22 @@ def test_arrivals_go_up_together_and_one_release_is_shared(board, tasks):
 )
 def test_how_long_a_call_is_held(tasks, request_, due):
     assert tasks[0].call(**request_) == due
+
+
+@pytest.mark.parametrize("kind", ["barrier", "begin_loop"])
+@pytest.mark.parametrize(
+    ("policy", "now", "held"), [("EXCLUDE", 1, LONG), ("EXCLUDE", 9.95, SHORT), ("FAIL", 99, LONG)]
+)
+def test_no_task_is_held_until_it_is_excluded(board, tasks, kind, policy, now, held):
+    """Tasks elsewhere may have arrived, and started the timeout, right after the last release."""
+    for each in tasks:
+        each.call(**ALL)
+    sent(board)
+    answer(board, tasks, released={})
+    tasks[0].now = now
+    assert (
+        tasks[0].call(**{kind: {"timeout": 10, "on_timeout": f"ON_TIMEOUT_{policy}"}}) == now + held
+    )
 
 
 def test_open_watches_and_side_barriers_do_not_count_as_arrivals(board, tasks):
