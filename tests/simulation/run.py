@@ -59,7 +59,7 @@ class Run:
         self.policy = chance.choice(["fail", "fail", "exclude"])
         # Each run has only some kinds of fault and of call, so that rare mixes get their turn.
         self.kinds = chance.sample(FAULTS, chance.randint(1, len(FAULTS)))
-        if seed % 5 == 0:
+        if seed % 5 == 4:
             self.cluster.relays = [Relay(self.cluster) for _ in range(chance.randint(1, 2))]
             self.kinds += chance.sample(RELAY_FAULTS, chance.randint(1, len(RELAY_FAULTS)))
         self.features = {
