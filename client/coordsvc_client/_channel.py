@@ -107,10 +107,10 @@ def open_with(
     """`api` is `grpc` or `grpc.aio`."""
     scheme = "ipv6" if ":" in numeric.host else "ipv4"
     target = f"{scheme}:{numeric}".replace("%", "%25")
-    name = str(named._replace(host=(tls and tls.server_name) or named.host))
+    host = (tls and tls.server_name) or named.host
     options: list[tuple[str, int | str]] = [
         *_OPTIONS,
-        ("grpc.default_authority", name),
+        ("grpc.default_authority", str(named._replace(host=host))),
         ("grpc.keepalive_time_ms", milliseconds(patience / 3)),
         # Both are needed: gRPC releases differ in which one ends an unanswered ping.
         ("grpc.keepalive_timeout_ms", milliseconds(patience * 2 / 3)),
@@ -118,5 +118,6 @@ def open_with(
     ]
     if tls is None:
         return api.insecure_channel(target, options)
-    options.append(("grpc.ssl_target_name_override", name))
+    # It is sent as the SNI, where a port would make the server log an error at each connection.
+    options.append(("grpc.ssl_target_name_override", host))
     return api.secure_channel(target, grpc.ssl_channel_credentials(*tls.contents), options)

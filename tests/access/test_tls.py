@@ -53,6 +53,14 @@ def test_the_name_must_match_or_be_given(serve, pki):
     assert_admitted(coordinator, replace(pki.ca, server_name="head.example"))
 
 
+def test_a_name_is_sent_without_its_port(serve, pki):
+    """Or the coordinator's gRPC would log an error at each connection."""
+    coordinator = serve(*flags(pki.named, mutual=False))
+    assert_admitted(coordinator, replace(pki.ca, server_name="head.example"))
+    coordinator.process.reap()
+    assert "No match found" not in coordinator.process.err
+
+
 def test_mutual_tls_on_both_ports_and_the_command_line(serve, pki, cli):
     coordinator = serve(*flags(pki.good), "--http-listen", "127.0.0.1:0")
 
