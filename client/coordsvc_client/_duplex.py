@@ -29,6 +29,9 @@ class Duplex(Protocol):
     def cancel(self) -> None:
         """From any thread."""
 
+    def is_connected(self) -> bool:
+        """The other end's gRPC is known to have answered, though its handler may not have."""
+
 
 def open_duplex(
     channel: grpc.Channel, method: str, messages: Iterator[bytes], metadata: Metadata
@@ -64,6 +67,9 @@ class _PublicCall:
         if (call := self._call) is not None:
             call.cancel()
 
+    def is_connected(self) -> bool:
+        return False  # The public way to ask starts a thread, which fails if the channel closes.
+
 
 class _DirectCall:
     """It takes all of its channel's events, so the channel must have no other call.
@@ -78,13 +84,14 @@ class _DirectCall:
         from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
         self._cygrpc = cygrpc
-        self._next_event = channel._channel.next_call_event
+        self._channel = channel._channel
+        self._next_event = self._channel.next_call_event
         opening = cygrpc.SendInitialMetadataOperation(metadata, 0)
         batches = (
             ((opening, cygrpc.ReceiveStatusOnClientOperation(0)), "ended"),
             ((cygrpc.ReceiveInitialMetadataOperation(0),), None),
         )
-        self._call = channel._channel.integrated_call(
+        self._call = self._channel.integrated_call(
             0, method.encode(), None, None, metadata, None, batches
         )
         self._may_send: SimpleQueue[bool] = SimpleQueue()
@@ -114,6 +121,13 @@ class _DirectCall:
 
     def cancel(self) -> None:
         self._call.cancel(self._cygrpc.StatusCode.cancelled, "cancelled by the client")
+
+    def is_connected(self) -> bool:
+        try:
+            state: int = self._channel.check_connectivity_state(False)
+        except ValueError:  # It has been closed.
+            return False
+        return state == grpc.ChannelConnectivity.READY.value[0]
 
     def _read(self) -> bool:
         started: bool = self._call.operate((self._cygrpc.ReceiveMessageOperation(0),), "received")

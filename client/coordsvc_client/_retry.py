@@ -29,6 +29,10 @@ class Outage:
         self._attempt_ends = now + timeout
         return timeout
 
+    def longest_attempt(self, now: float) -> float:
+        """At a server that is known to be up."""
+        return max(min(_LONGEST_ATTEMPT, self._deadline - now), _SHORTEST_ATTEMPT)
+
     def delay_after_failure(self, now: float) -> float | None:
         """None when the time is up."""
         if now >= self._deadline:

@@ -40,23 +40,31 @@ class Stream:
     def cancel(self) -> None:
         self._call.cancel()
 
-    def run(self, welcome_timeout: float, on_welcome: Callable[[], None]) -> Status:
-        watchdog = threading.Timer(welcome_timeout, self.cancel)
-        watchdog.daemon = True
-        watchdog.start()
+    def run(self, if_silent: float, if_busy: float, on_welcome: Callable[[], None]) -> Status:
+        """Gives up on a Welcome after one of these times."""
+        settled = threading.Event()
+
+        def watch() -> None:
+            # Starting over would put it at the back of a busy coordinator's queue, and add to it.
+            if not settled.wait(if_silent) and not (
+                self._call.is_connected() and settled.wait(if_busy - if_silent)
+            ):
+                self.cancel()
+
+        threading.Thread(target=watch, name="coordsvc-watchdog", daemon=True).start()
 
         def on_batch(batch: bytes) -> bool:
             self._receive(batch)
             if not self.welcomed and self._session.connected:
                 self.welcomed = True
-                watchdog.cancel()
+                settled.set()
                 on_welcome()
             return self._session.ended is None
 
         try:
             return self._call.run(on_batch)
         finally:
-            watchdog.cancel()
+            settled.set()
             with self._sending:
                 self._open = False
                 self._session.stream_closed()

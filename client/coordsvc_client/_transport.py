@@ -156,7 +156,7 @@ class GrpcTransport:
                 self._last_failure = f"cannot resolve {named.host}: {error}"
                 continue
             for numeric in candidates:
-                if self._converse(named, numeric, outage.attempt_timeout(time.monotonic())):
+                if self._converse(named, numeric, outage):
                     # The one that worked is the likeliest to work again within the grace period.
                     self._start_with(named)
                     return True
@@ -166,7 +166,7 @@ class GrpcTransport:
         index = self._addresses.index(named)
         self._addresses = self._addresses[index:] + self._addresses[:index]
 
-    def _converse(self, named: Address, numeric: Address, timeout: float) -> bool:
+    def _converse(self, named: Address, numeric: Address, outage: Outage) -> bool:
         """Runs one stream to its end. Says whether the coordinator welcomed it."""
         _process.note_peer(numeric)
         # They load protobuf. That spares a process that never connects, such as a data loader, and
@@ -180,7 +180,9 @@ class GrpcTransport:
             self._session.route_from(local_host(numeric))
             channel = open_channel(named, numeric, self._credentials.tls)
             stream = self._stream = Stream(self._session, named, channel, self._credentials)
-        code, details = stream.run(timeout, lambda: self._on_welcome(named, numeric))
+        now = time.monotonic()
+        patience = (outage.attempt_timeout(now), outage.longest_attempt(now))
+        code, details = stream.run(*patience, lambda: self._on_welcome(named, numeric))
         reached = self._session.welcome is not None
         if why := why_denied(numeric, self._credentials.tls, code, details, reached_before=reached):
             self._session.end(Error(ErrorCode.ACCESS_DENIED, f"{named} {why}"))

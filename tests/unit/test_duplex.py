@@ -1,6 +1,8 @@
 """Both ways of driving a gRPC stream must behave alike, on a real server."""
 
+import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from queue import SimpleQueue
@@ -11,7 +13,12 @@ import pytest
 from coordsvc_client import _duplex
 from coordsvc_client._address import Address
 from coordsvc_client._channel import open_channel, start_grpc
-from tests.processes.harness import eventually
+from coordsvc_client._credentials import Credentials
+from coordsvc_client._session import Session
+from coordsvc_client._stream import Stream
+from coordsvc_proto import messages as m
+from coordsvc_proto import wire
+from tests.processes.harness import NEVER, PATIENCE, eventually
 
 RELEASE = tuple(map(int, grpc.__version__.split(".")[:2]))
 
@@ -93,3 +100,34 @@ def test_no_server(calling, server):
     server.stop(None).wait()
     with calling(b"one") as call:
         assert call.run(bool)[0] is grpc.StatusCode.UNAVAILABLE
+
+
+def hello_to(address):
+    session = Session(m.Hello("job", 0, bytes(16)), time.monotonic)
+    return Stream(session, address, open_channel(address, address, None), Credentials())
+
+
+def test_a_silent_address_is_given_up_soon():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        code, _ = hello_to(Address(*silent.getsockname())).run(0.1, NEVER, lambda: None)
+    assert code is grpc.StatusCode.CANCELLED
+
+
+@pytest.mark.skipif(RELEASE > _duplex.NEWEST_TRIED, reason="the public API cannot tell")
+def test_a_busy_coordinator_is_waited_for(server, monkeypatch):
+    reached, overdue = threading.Event(), threading.Event()
+
+    def welcome_late(batches, context):
+        next(batches)
+        reached.set()
+        overdue.wait(PATIENCE)
+        yield wire.batch_entry(wire.serialize(m.ServerFrame((0,), (0,), m.Welcome("uid", 1))))
+
+    methods = {"Session": grpc.stream_stream_rpc_method_handler(welcome_late)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire.SERVICE, methods)])
+    stream = hello_to(server.address)
+    assert reached.wait(PATIENCE)
+    assert stream._call.is_connected()
+    monkeypatch.setattr(stream._call, "is_connected", lambda: overdue.set() is None)
+    assert stream.run(0, NEVER, lambda: None) == _duplex.ENDED
+    assert stream.welcomed
