@@ -1,6 +1,5 @@
 """Addresses, as people type them."""
 
-import ipaddress
 import re
 from typing import NamedTuple
 
@@ -81,6 +80,8 @@ def _why_unsplittable(text: str) -> str:
 
 
 def _is_ipv6(text: str) -> bool:
+    import ipaddress  # Few programs need it, and it is slow to load.
+
     try:
         ipaddress.IPv6Address(text)
     except ValueError:

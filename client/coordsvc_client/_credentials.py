@@ -3,7 +3,6 @@
 import os
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal, NoReturn
 
 from coordsvc_client._environment import Environment
@@ -153,6 +152,8 @@ def _refuse_a_password() -> NoReturn:
 
 
 def _read(file: File, what: str) -> Pem:
+    from pathlib import Path  # Few programs need it, and it is slow to load.
+
     try:
         path = Path(os.path.expanduser(file)).absolute()  # noqa: PTH111 (Path's may raise.)
         with path.open("rb") as opened:

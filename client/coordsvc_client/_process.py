@@ -6,7 +6,6 @@ import socket
 import stat
 import threading
 from contextlib import suppress
-from pathlib import Path
 
 from coordsvc_client._address import Address
 from coordsvc_client._errors import InvalidRequest
@@ -42,8 +41,8 @@ def _after_fork_in_child() -> None:
         return
     _open.clear()
     # gRPC does not tell which descriptors are its own, so find them by their far end.
-    with suppress(OSError), Path(os.devnull).open("rb") as nothing:
-        for descriptor in [int(entry.name) for entry in Path("/dev/fd").iterdir()]:
+    with suppress(OSError), os.fdopen(os.open(os.devnull, os.O_RDONLY), "rb") as nothing:
+        for descriptor in [int(entry.name) for entry in os.scandir("/dev/fd")]:
             if _peer_of(descriptor) in _peers:
                 # Not closed: gRPC still holds the number, and the child's next file would get it.
                 os.dup2(nothing.fileno(), descriptor, inheritable=False)
