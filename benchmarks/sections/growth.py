@@ -57,7 +57,7 @@ def judge(smaller: Row, larger: Row) -> None:
 
 def _run(plan: Arrangement, task_rounds: int) -> list[Repeat]:
     rounds = min(max(task_rounds // plan.tasks, _FEWEST_ROUNDS), _MOST_ROUNDS)
-    with Processes(150) as processes:
+    with Processes(max(150, plan.tasks / 1000)) as processes:
         job = Job(processes, plan)
         job.join()
         job.run(1, Workload.LOOP)
