@@ -1,8 +1,8 @@
 """A gRPC call that streams bytes both ways.
 
-grpcio's blocking API passes each message through a third thread and several locks, which doubles
-the client's cost for a barrier. So on the releases that it has been tried with, we use the layer
-below, which is private. Any other release gets the public API.
+grpcio's blocking API passes each message through a third thread and several locks, which about
+doubles gRPC's cost. So on the releases that it has been tried with, we use the layer below, which is
+private. Any other release gets the public API.
 """
 
 import threading
@@ -96,7 +96,7 @@ class _DirectCall:
         )
         self._may_send: SimpleQueue[bool] = SimpleQueue()
         self._may_send.put(True)
-        sender = threading.Thread(target=self._send, args=(messages,), name="coordsvc-sender")
+        sender = threading.Thread(target=self._send, args=(messages,), name="coordsvc-stream")
         sender.daemon = True
         sender.start()
 

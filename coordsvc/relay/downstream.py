@@ -10,11 +10,9 @@ from coordsvc.relay.switchboard import Body, Line
 from coordsvc.relay.trunk import Trunk
 from coordsvc.server.budget import Budget
 from coordsvc.server.outbox import Outbox
-from coordsvc.server.streams import Context
+from coordsvc.server.streams import TURN_SECONDS, Context
 from coordsvc_proto import limits, wire
 from coordsvc_proto.checks import Invalid
-
-_TURN_SECONDS = 0.005
 
 
 class Downstream:
@@ -70,7 +68,7 @@ class Downstream:
             await trunk.await_room()
             trunk.switchboard.from_below(line, frame, now := time.monotonic())
             trunk.send_when_due()
-            if now - turn_began > _TURN_SECONDS:
+            if now - turn_began > TURN_SECONDS:
                 await asyncio.sleep(0)  # One long batch must not hold up the other streams.
                 turn_began = time.monotonic()
 

@@ -25,13 +25,12 @@ from coordsvc_client import AccessDenied
 from coordsvc_client._address import Address
 from coordsvc_client._channel import resolve
 from coordsvc_client._credentials import Credentials
-from coordsvc_proto import admin, limits, wire
+from coordsvc_proto import admin, wire
 from coordsvc_proto.checks import Invalid
 
 _log = logging.getLogger("coordsvc.relay")
 _T = TypeVar("_T")
 
-_WRITE_PATIENCE = 1.0
 # A new stream waits out a short outage here, or every task would turn to the coordinator as it
 # returns. With the pause between two attempts, it is less than a client waits for a Welcome.
 _HOLD_SECONDS = 3.0
@@ -51,7 +50,7 @@ class Relay:
         self._upward = upward
         self._health = Health()
         self._strangers = Strangers()
-        self._budget = Budget(limits.MAX_WRITING_BYTES, _WRITE_PATIENCE)
+        self._budget = Budget()
         self._timeouts = DEFAULT_TIMEOUTS
         self._grpc: grpc.aio.Server | None = None
         self._binding = asyncio.Lock()

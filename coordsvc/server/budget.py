@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from coordsvc_proto import limits
+
 
 class Budget:
     """Lends bytes in the order of asking.
@@ -13,7 +15,7 @@ class Budget:
     after `patience` seconds, or longer for a frame above that half, so many do not for long.
     """
 
-    def __init__(self, size: int, patience: float) -> None:
+    def __init__(self, size: int = limits.MAX_WRITING_BYTES, patience: float = 1.0) -> None:
         self._free = size
         self._largest_loan = size // 2
         self._patience = patience

@@ -18,8 +18,7 @@ from coordsvc_proto.messages import Call, GetKey, GetStatus, ListKeys, ServerBod
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-_WRITE_PATIENCE = 1.0
-_TURN_SECONDS = 0.005
+TURN_SECONDS = 0.005
 # A longer batch has calls enough to share an event's costs, and many such would make a long one.
 _LONE_CALL_BYTES = 256
 
@@ -37,7 +36,7 @@ class Streams:
         self._open: dict[int, _Stream] = {}
         self._local: dict[int, LocalStream] = {}
         self._opened = 0
-        self._budget = Budget(limits.MAX_WRITING_BYTES, _WRITE_PATIENCE)
+        self._budget = Budget()
 
     def attach(self, stream: LocalStream) -> int:
         """Returns its id. It lasts until the engine's term ends."""
@@ -130,7 +129,7 @@ class _Stream:
                 self._engine.submit(event)
                 if _reads(event):
                     await self._engine.flush()
-            if time.monotonic() - turn_began > _TURN_SECONDS:
+            if time.monotonic() - turn_began > TURN_SECONDS:
                 await asyncio.sleep(0)  # One long batch must not hold up the other streams.
                 turn_began = time.monotonic()
         self._unstored_bytes += len(batch)

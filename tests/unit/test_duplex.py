@@ -32,6 +32,10 @@ def echo(messages, context):
         yield dict(context.invocation_metadata())["who"].encode() if message == b"who" else message
 
 
+def senders():
+    return {each for each in threading.enumerate() if each.name == "coordsvc-stream"}
+
+
 @pytest.fixture
 def server():
     start_grpc()
@@ -54,7 +58,7 @@ def calling(request, server, monkeypatch):
 
     @contextmanager
     def calling(*messages):
-        queue = SimpleQueue()
+        queue, earlier = SimpleQueue(), senders()
         for message in messages:
             queue.put(message)
         with open_channel(server.address, server.address, None) as channel:
@@ -63,7 +67,7 @@ def calling(request, server, monkeypatch):
             yield call
         queue.put(None)
         call.cancel()  # A watchdog may be late.
-        eventually(lambda: "coordsvc-sender" not in [each.name for each in threading.enumerate()])
+        eventually(lambda: senders() <= earlier)
 
     return calling
 
