@@ -82,7 +82,7 @@ class Stream:
             self._wakes.put(None)
 
     def _batches(self, hello: Hello) -> Iterator[bytes]:
-        """gRPC pulls from this only when it can send, so a stalled stream queues nothing here."""
+        """It is pulled at most one batch ahead of sending, so a stalled stream queues no more."""
         yield wire.batch_entry(wire.serialize(ClientFrame(0, hello)))
         while self._open:
             self._wakes.get()

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import grpc
 
 from coordsvc_client import _process
-from coordsvc_client._address import Address
+from coordsvc_client._address import Address, starting_with
 from coordsvc_client._channel import local_host, open_channel, resolve, start_grpc
 from coordsvc_client._credentials import Credentials
 from coordsvc_client._lookout import Lookout
@@ -146,7 +146,7 @@ class GrpcTransport:
             if not self._wanted:
                 return False
             if self._new_leader is not None:
-                self._start_with(self._new_leader)
+                self._addresses = starting_with(self._new_leader, self._addresses)
             self._new_leader = None
             self._look_up.clear()
         for named in self._addresses:
@@ -158,13 +158,9 @@ class GrpcTransport:
             for numeric in candidates:
                 if self._converse(named, numeric, outage):
                     # The one that worked is the likeliest to work again within the grace period.
-                    self._start_with(named)
+                    self._addresses = starting_with(named, self._addresses)
                     return True
         return False
-
-    def _start_with(self, named: Address) -> None:
-        index = self._addresses.index(named)
-        self._addresses = self._addresses[index:] + self._addresses[:index]
 
     def _converse(self, named: Address, numeric: Address, outage: Outage) -> bool:
         """Runs one stream to its end. Says whether the coordinator welcomed it."""

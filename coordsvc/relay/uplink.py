@@ -16,7 +16,7 @@ from coordsvc.relay.trunk import Trunk, Unreachable
 from coordsvc.server.background import stop
 from coordsvc.server.health import Health
 from coordsvc.server.server import DEFAULT_HEARTBEAT_TIMEOUT
-from coordsvc_client._address import Address
+from coordsvc_client._address import Address, starting_with
 from coordsvc_client._channel import local_host, open_with, resolve
 from coordsvc_client._credentials import Credentials
 from coordsvc_client._denial import why_denied
@@ -110,7 +110,7 @@ class Uplink:
     async def _try_each_address(self, outage: Outage) -> bool:
         """Says whether a connection has been made, and lost again."""
         if self._destination is not None:
-            self._start_with(self._destination)
+            self._addresses = starting_with(self._destination, self._addresses)
         self._destination = self.denial = None
         self._look_up.clear()
         before = self._connections
@@ -124,7 +124,7 @@ class Uplink:
             finally:
                 await stop(attempt)
             if self._connections > before:
-                self._start_with(named)
+                self._addresses = starting_with(named, self._addresses)
                 return True
             self._lookout.on_failed_attempt()
         return False
@@ -192,10 +192,6 @@ class Uplink:
         self.tried.set()
         self._news.set()
         self._news = asyncio.Event()
-
-    def _start_with(self, named: Address) -> None:
-        index = self._addresses.index(named)
-        self._addresses = self._addresses[index:] + self._addresses[:index]
 
     def _move_from_a_thread(self, named: Address) -> None:
         with suppress(RuntimeError):  # The loop has closed.
