@@ -128,25 +128,28 @@ class Storage:
     def prune(self, saved: int, failed: Collection[int], under_way: Collection[int]) -> None:
         """Clears away what the checkpoint of step `saved`, which is complete, has made needless."""
 
+        def outdone(step: int) -> bool:
+            return step < saved and step not in under_way
+
         def needless(steps: set[int], broken: Collection[int] = ()) -> list[int]:
-            earlier = sorted(step for step in steps if step < saved and step not in under_way)
+            earlier = sorted(filter(outdone, steps))
             good = [step for step in earlier if step not in broken]
             kept = good if self.keep is None else good[::-1][: self.keep - 1]
             return [step for step in earlier if step not in kept]
 
         try:
             for draft in list((self.directory / "drafts").iterdir()):
-                found = _DRAFT.fullmatch(draft.name)
-                if found and int(found[1]) < saved and int(found[1]) not in under_way:
+                if (found := _DRAFT.fullmatch(draft.name)) and outdone(int(found[1])):
                     self._remove(draft)
             local = self._local_steps()
             complete = {step for step in local if not self.lacks_upload(step)}
             for step in needless(local):
-                (self._folder(step) / _NOT_UPLOADED).unlink(missing_ok=True)
                 for copy in _copies(self._folder(step)):
                     self._remove(copy)
-                with suppress(OSError):  # Users' own files in it stay.
-                    self._folder(step).rmdir()
+            # Not just those: a worker killed while it saved or pruned leaves a folder with no copy.
+            for folder in _entries(self.directory):
+                if (found := _STEP.fullmatch(folder.name)) and outdone(int(found[1])):
+                    _remove_if_hollow(folder)
             if "delete_fn" in self.hooks:
                 for step in needless(self._remote_steps(), set(failed) - complete):
                     self._delete_upload(step)
@@ -213,6 +216,13 @@ def _copies(folder: Path) -> list[Path]:
     if not _STEP.fullmatch(folder.name):
         return []
     return sorted(each for each in _entries(folder) if _COPY.fullmatch(each.name))
+
+
+def _remove_if_hollow(folder: Path) -> None:
+    if not _copies(folder):
+        with suppress(OSError):  # Users' own files in it stay.
+            (folder / _NOT_UPLOADED).unlink(missing_ok=True)
+            folder.rmdir()
 
 
 def _entries(folder: Path) -> list[Path]:

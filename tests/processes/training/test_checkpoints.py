@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shutil
 import signal
 import threading
@@ -313,6 +314,37 @@ def test_keep_counts_only_its_own_checkpoints_and_never_touches_a_later_one(loca
     assert checkpoints.restore(ZERO) == (counted(5), 5)
     assert all((local / name).exists() for name in ("1/state", "step-2/notes.txt", "drafts/mine"))
     assert not list(local.glob("step-2/copy-*"))
+
+
+@pytest.mark.parametrize("upload", [True, False])
+def test_the_next_save_clears_what_a_kill_leaves_at_any_point(local, tmp_path, monkeypatch, upload):
+    leavings = []
+
+    def photographed(change):
+        def call(path, *arguments, **options):
+            # What happens inside a draft is all one to the next writer.
+            if "step-" in f"{path} {arguments}" and Path(path).is_relative_to(local):
+                leavings.append(shutil.copytree(local, tmp_path / str(len(leavings))))
+            return change(path, *arguments, **options)
+
+        return call
+
+    storage = Checkpoints(local, keep=1)._storage(Runtime())
+    storage.save(1, lambda: Snapshot.of(np.int64(counted(1)), 1), upload=upload)
+    with monkeypatch.context() as patch:
+        for name in ("mkdir", "rename", "unlink", "rmdir"):
+            patch.setattr(os, name, photographed(getattr(os, name)))
+        storage.save(2, lambda: Snapshot.of(np.int64(counted(2)), 2), upload=upload)
+        storage.prune(2, (), ())
+
+    hollow = {each.name for each in tmp_path.glob("*/step-*") if not list(each.glob("copy-*"))}
+    assert hollow == {"step-1", "step-2"}
+    for left in leavings:
+        checkpoints = Checkpoints(left, keep=2)
+        state, step = checkpoints.restore(ZERO)
+        assert state == counted(step)
+        save(checkpoints, 3)
+        assert (steps_in(left), list(left.glob("drafts/*"))) == ([step, 3], [])
 
 
 def test_a_zombie_s_half_upload_of_the_same_step_spoils_nothing(local, bucket, tmp_path):
