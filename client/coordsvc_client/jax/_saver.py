@@ -43,7 +43,8 @@ class _Write:
 
     @property
     def under_way(self) -> bool:
-        return not self.pruned.done() and self.time_left > 0
+        failed = self.saved.done() and not self.succeeded
+        return not (failed or self.pruned.done()) and self.time_left > 0
 
     @property
     def succeeded(self) -> bool:
@@ -65,6 +66,8 @@ class Saver:
         self._timeout = timeout
         self._runtime = runtime
         self._write: _Write | None = None
+        self._overtaken: list[_Write] = []
+        """This worker's earlier writes that were not over when `_write` began."""
         self._own_saves: set[Future[Any]] = set()
         self._followed: dict[object, int] = {}
         self._owed = False
@@ -139,15 +142,21 @@ class Saver:
         """Waits for what this worker is writing."""
         deadline = monotonic() + at_most
         wait(list(self._own_saves), or_none(at_most))
-        if (write := self._write) is not None:
+        for write in self._writes():
             wait([write.pruned], or_none(min(write.time_left, max(0, deadline - monotonic()))))
 
     def finish(self) -> None:
         """After the final checkpoint, whose writer has had to spare any save still under way."""
         self.drain(float("inf"))
-        if self._write is not None and self._write.step < self.saved_step:
+        if any(write.step < self.saved_step for write in self._writes()):
             prune = partial(self._storage.prune, self.saved_step, self.failed.copy(), ())
             wait([spawn("coordsvc-pruner", prune)], or_none(self._timeout))
+
+    def _writes(self) -> list[_Write]:
+        return [] if self._write is None else [*self._overtaken, self._write]
+
+    def _steps_followed(self) -> set[int]:
+        return set(self._followed.copy().values())
 
     def _has(self, step: int) -> bool:
         write = self._write
@@ -169,10 +178,11 @@ class Saver:
 
         def prune() -> None:
             if saved.exception() is None:
-                self._storage.prune(step, failed, set(self._followed.copy().values()))
+                self._storage.prune(step, failed, self._steps_followed())
 
         if self._write is None or not self._has(step):
-            failed = self.failed.copy()
+            failed, followed = self.failed.copy(), self._steps_followed()
+            self._overtaken = [x for x in self._writes() if x.under_way or x.step in followed]
             saved = spawn("coordsvc-writer", lambda: self._storage.save(step, handover.pop))
             pruned = spawn("coordsvc-pruner", prune)
             self._write = _Write(step, saved, pruned, monotonic() + self._timeout)

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 from pathlib import Path
 
 import jax
@@ -15,7 +16,7 @@ import pytest
 
 from coordsvc_client import InvalidRequest, JobFinished, Preempted
 from coordsvc_client.jax import CheckpointError, Checkpoints, _format, _saver, _storage
-from coordsvc_client.jax._runtime import Runtime
+from coordsvc_client.jax._runtime import Runtime, spawn
 from coordsvc_client.jax._state import Snapshot
 from tests.processes.harness import PATIENCE, eventually
 from tests.processes.training.states import assorted
@@ -232,7 +233,11 @@ async def test_another_member_takes_over_from_a_writer_that_hangs(team, local, c
 async def test_a_final_upload_is_tried_again_and_its_failure_loses_nothing(
     team, local, bucket, monkeypatch
 ):
+    def with_late_pruners(name, work):
+        return spawn(name, lambda: (time.sleep(0.2 * ("pruner" in name)), work())[1])
+
     monkeypatch.setattr(_saver, "_PAUSES_BEFORE_TRIES", (0, 0, 0))
+    monkeypatch.setattr(_saver, "spawn", with_late_pruners)
     tries = []
     failing = Checkpoints(local, upload_fn=lambda *_: tries.append(1) or 1 / 0)
     with pytest.raises(CheckpointError, match=r"of step 2.*ZeroDivisionError.* kept in .*step-2"):
@@ -261,13 +266,22 @@ async def test_a_checkpoint_counts_before_the_old_ones_are_deleted(team, local, 
     assert await workers[0] == counted(2)
 
 
-async def test_keep_holds_although_an_earlier_save_ends_after_the_final_one(team, local, bucket):
+@pytest.mark.parametrize("size", [1, 2])
+async def test_keep_holds_although_an_earlier_save_ends_after_the_final_one(
+    team, local, bucket, size
+):
     def upload(local_dir, step):
-        eventually(lambda: step == 3 or steps_in(local) == [3])
+        eventually(lambda: step == 3 or pruned)
         bucket.upload(local_dir, step)
 
-    checkpoints = Checkpoints(local, 2, 1, **bucket.hooks(upload_fn=upload))
-    await team(2).run(ZERO, count_shards, 3, checkpoints=checkpoints)
+    def list_fn():
+        if steps_in(local) == [3]:  # The final save is pruning, and has chosen what to spare.
+            pruned.append(True)
+        return bucket.steps()
+
+    pruned = []
+    checkpoints = Checkpoints(local, 2, 1, **bucket.hooks(upload_fn=upload, list_fn=list_fn))
+    await team(size).run(ZERO, count_shards, 3, checkpoints=checkpoints)
     assert steps_in(local) == bucket.steps() == [3]
 
 
