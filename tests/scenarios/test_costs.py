@@ -1,8 +1,10 @@
 """Work that every task sets off once must not add up to O(N^2). It is counted, not timed."""
 
+from collections import OrderedDict
+
 import pytest
 
-from coordsvc_client import BarrierTimeout
+from coordsvc_client import BarrierMismatch, BarrierTimeout
 from coordsvc_proto.taskset import TaskSet
 from tests.scenarios.story import raised
 
@@ -82,3 +84,37 @@ def test_watches_for_departures_from_several_rounds(story, work):
         assert [each.result for each in watches[:2]] == [(TASKS - 2, TASKS - 1), (TASKS - 1,)]
         assert watches[2].pending
     assert sum(work) < LINEAR
+
+
+HELD_BY_GRACE = {
+    "release": lambda task: task.barrier("sync"),
+    "barrier mismatch": lambda task: task.barrier(f"sync {task.task_id % 2}"),
+    "step mismatch": lambda task: task.begin_loop(step=task.task_id % 2),
+}
+
+
+@pytest.mark.parametrize("kind", HELD_BY_GRACE)
+def test_tasks_that_return_in_turn_from_their_grace(story, kind):
+    looks = []
+
+    class Counted(int):
+        def __hash__(self):
+            looks.append(self)
+            return super().__hash__()
+
+    last, *tasks = story.running(TASKS)
+    calls = [HELD_BY_GRACE[kind](task) for task in tasks]
+    for task in tasks:
+        task.disconnect()
+    calls.append(HELD_BY_GRACE[kind](last))
+    roster = story.core._jobs["job"].roster
+    # Other tables pass over the slots of the tasks that are back. That is in C, and calls nothing.
+    assert isinstance(roster.in_grace, OrderedDict)
+    roster.in_grace = OrderedDict.fromkeys(map(Counted, roster.in_grace))
+    looks.clear()
+    for task in tasks:
+        assert calls[-1].pending
+        task.reconnect()
+    for call in calls:
+        assert call.result if kind == "release" else raised(call, BarrierMismatch)
+    assert 0 < len(looks) < LINEAR
