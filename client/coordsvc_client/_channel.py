@@ -116,6 +116,9 @@ def open_with(
         ("grpc.keepalive_timeout_ms", milliseconds(patience * 2 / 3)),
         ("grpc.http2.ping_timeout_ms", milliseconds(patience * 2 / 3)),
     ]
+    if patience < PATIENCE:
+        # gRPC holds back pings for up to a second after one that gauges the bandwidth.
+        options.append(("grpc.http2.bdp_probe", 0))
     if tls is None:
         return api.insecure_channel(target, options)
     # It is sent as the SNI, where a port would make the server log an error at each connection.
