@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from benchmarks.arguments import count, one_of, parser_for
 from benchmarks.plot import draw
 from benchmarks.processes import ROOT
 from benchmarks.results import Row
@@ -31,32 +32,24 @@ SECTIONS: dict[str, Callable[[Settings], Iterator[Row]]] = {
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("make bench ARGS=", description=__doc__)
+    parser = parser_for("make bench ARGS=", __doc__)
     add = parser.add_argument
-    add("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)} (default: all)")
+    sections = f"of {', '.join(SECTIONS)} (default: all)"
+    add("sections", type=one_of(SECTIONS), nargs="*", metavar="SECTION", help=sections)
     add("--quick", action="store_true", help="small sizes, short runs, and one repeat")
     add("--sizes", type=_counts, default=(), metavar="N,...", help="the numbers of tasks")
     systems = f"those that begin so, of {', '.join(SYSTEMS)}"
     add("--systems", type=_systems, default=(), metavar="NAME,...", help=systems)
-    add("--repeats", type=_count, metavar="N", help="of each row, in fresh processes")
+    add("--repeats", type=count, metavar="N", help="of each row, in fresh processes")
     add("--seconds", type=_seconds, help="for which each repeat passes barriers")
     add("--output", type=Path, default=ROOT / "bench-results", metavar="DIRECTORY")
     again = "measure nothing, and show these runs; a later file's rows replace an earlier one's"
     add("--report", type=Path, nargs="+", metavar="JSON", help=again)
-    arguments = parser.parse_args(argv)
-    if unknown := [each for each in arguments.sections if each not in SECTIONS]:
-        parser.error(f"there is no section {unknown[0]}; choose from {', '.join(SECTIONS)}")
-    return arguments
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
+    return parser.parse_args(argv)
 
 
 def _counts(text: str) -> list[int]:
-    return [_count(each) for each in text.split(",")]
+    return [count(each) for each in text.split(",")]
 
 
 def _seconds(text: str) -> float:

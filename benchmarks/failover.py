@@ -17,6 +17,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import coordsvc_client
+from benchmarks.arguments import parser_for
 from tests.processes.harness import Process, eventually
 from tests.stores.etcd_cluster import Etcd
 from tests.stores.team import lasting_address
@@ -136,5 +137,6 @@ def main(etcd: Etcd) -> None:
 if __name__ == "__main__":
     if sys.argv[1:] == ["worker"]:
         worker()
+    parser_for("python -m benchmarks.failover", __doc__).parse_args()
     with tempfile.TemporaryDirectory() as scratch, closing(Etcd(Path(scratch))) as cluster:
         main(cluster)

@@ -1,7 +1,5 @@
 """What `coordsvc_client.jax` costs, each beside its yardstick, in the same processes and in turns.
 
-    python -m benchmarks.training [sum] [copy] [overhead] [abort]
-
 sum       step.sum of 64 MiB, against PyTorch's Gloo (the bench extra)
 copy      a joiner's copy of 256 MiB, against a plain TCP socket
 overhead  a 100 ms step of a small model under train, against the same step in a plain loop
@@ -27,6 +25,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import coordsvc_client
+from benchmarks.arguments import one_of, parser_for
 from benchmarks.processes import Processes
 from coordsvc_client import SyncClient
 from coordsvc_client.jax import Step, StepAborted, SyncStep, _group, train, train_sync
@@ -34,6 +33,7 @@ from coordsvc_client.jax._watch import DepartureWatch
 
 MIB = 1 << 20
 TURNS = 11
+FIGURES = ("sum", "copy", "overhead", "abort")
 
 Times = dict[str, list[float]]
 
@@ -222,11 +222,11 @@ def show_overhead(times: Times) -> None:
         print(f"  {name:<24} {statistics.median(each) * 1000:6.1f} ms ({spread})  {added:+.1%}")
 
 
-if __name__ == "__main__":
-    if sys.argv[1:2] == ["--worker"]:
-        worker(*sys.argv[2:])
-        sys.exit()
-    chosen = sys.argv[1:] or ["sum", "copy", "overhead", "abort"]
+def main() -> None:
+    parser = parser_for("python -m benchmarks.training", __doc__)
+    add = parser.add_argument
+    add("figures", type=one_of(FIGURES), nargs="*", metavar="FIGURE", help="(default: all)")
+    chosen = parser.parse_args().figures or FIGURES
     for size in (2, 4) if "sum" in chosen else ():
         show_throughput(run("sum", size), 64)
     if "copy" in chosen:
@@ -238,3 +238,10 @@ if __name__ == "__main__":
     if "abort" in chosen:
         delays = [each * 1000 for each in run("abort", 2)["abort"]]
         print(f"  median {statistics.median(delays):.0f} ms, at most {max(delays):.0f} ms")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--worker"]:
+        worker(*sys.argv[2:])
+    else:
+        main()

@@ -1,11 +1,12 @@
 """coordsvc's rows, small and on real processes. Nothing here depends on how long they take."""
 
 import signal
+import subprocess
 import sys
 
 import pytest
 
-from benchmarks.processes import Failed, Processes, is_running
+from benchmarks.processes import ROOT, Failed, Processes, is_running
 from benchmarks.results import Row
 from benchmarks.rounds import Arrangement, Job
 from benchmarks.sections import barrier, growth
@@ -82,3 +83,11 @@ def test_nothing_outlives_a_benchmark_that_is_killed():
         assert is_running(pid)
         benchmark.signal(signal.SIGKILL)
         eventually(lambda: not is_running(pid))
+
+
+@pytest.mark.parametrize("module", ["failover", "memory", "training"])
+def test_a_mistyped_argument_is_refused(module):
+    command = [sys.executable, "-m", f"benchmarks.{module}", "oops"]
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE)
+    assert ended.returncode == 2
+    assert "oops" in ended.stderr
