@@ -1,5 +1,7 @@
 """A healthy job of two tasks, which uses the same names as the fuzzed ones and must not notice."""
 
+from unittest.mock import ANY
+
 from coordsvc_proto import messages as m
 from coordsvc_proto import wire
 from tests.fuzz.stream import Stream
@@ -25,7 +27,7 @@ class Bystander:
         hello = (bytes(16), self._attempt, self._uid, open_calls)
         welcomes = await self._send(*[(id_, m.Hello(JOB, id_, *hello, 2)) for id_ in (0, 1)])
         self._uid = self._uid or welcomes[0].job_uid
-        assert welcomes == [m.Welcome(self._uid, 1)] * 2, welcomes
+        assert welcomes == [m.Welcome(self._uid, 1, relayed=ANY)] * 2, welcomes
         if self._waiting:
             assert await self._send((0, self._waiting)) == []
         else:

@@ -109,11 +109,11 @@ class _Channel:
         await asyncio.sleep(seconds)
 
     def unary_unary(self, path):
-        return lambda request: self._handler(path).unary_unary(request, _Context(None))
+        return lambda request, **_: self._handler(path).unary_unary(request, _Context(None))
 
     def stream_stream(self, path):
-        def start():
-            self.calls.append(_Call(self._handler(path).stream_stream))
+        def start(**_):
+            self.calls.append(Call(self._handler(path).stream_stream))
             return self.calls[-1]
 
         return start
@@ -136,7 +136,7 @@ class _Context:
         raise grpc.aio.AioRpcError(code, grpc.aio.Metadata(), grpc.aio.Metadata(), details)
 
 
-class _Call:
+class Call:
     def __init__(self, method):
         self._up, self._down = asyncio.Queue(), asyncio.Queue()
         self._work = asyncio.create_task(method(self._requests(), _Context(self._down.put)))
@@ -155,6 +155,10 @@ class _Call:
         if isinstance(news := await self._down.get(), BaseException):
             raise news
         return news
+
+    async def __aiter__(self):
+        while (batch := await self.read()) is not grpc.aio.EOF:
+            yield batch
 
     async def _requests(self):
         while (batch := await self._up.get()) is not None:

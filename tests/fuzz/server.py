@@ -50,6 +50,8 @@ _TIGHT_LIMITS = {
     "MAX_MISSED_TIMEOUTS": 1,
     "MAX_REPLACED_NONCES": 1,
     "MAX_UNSENT_BYTES": 100,
+    "MAX_RELAY_FRAMES": 2,
+    "MAX_RELAY_READS": 1,
 }
 
 
@@ -58,9 +60,13 @@ def server_bytes(data):
 
 
 def server_frames(data):
-    tight = Choices(data[-1:]).one_in(3)
-    with mock.patch.multiple(limits, **_TIGHT_LIMITS) if tight else nullcontext():
+    with sometimes_tight(data):
         return in_process.run(partial(play_frames, data))
+
+
+def sometimes_tight(data):
+    tight = Choices(data[-1:]).one_in(3)
+    return mock.patch.multiple(limits, **_TIGHT_LIMITS) if tight else nullcontext()
 
 
 async def play_bytes(data, channel):

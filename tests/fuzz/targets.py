@@ -28,6 +28,8 @@ TARGETS = {
     "decoding": Target("decoding", _batch, _PROTOCOL),
     "server_bytes": Target("server", _batch, _SERVER + _PROTOCOL),
     "server_frames": Target("server", partial(seeded, longest=1000), _SERVER),
+    "relay_bytes": Target("relay", _batch, _SERVER + _PROTOCOL),
+    "relay_frames": Target("relay", partial(seeded, longest=1000), _SERVER),
     "listener": Target("handshake", partial(seeded, longest=160), _WORKER),
     "dialler": Target("handshake", partial(seeded, longest=60), _WORKER),
     "ring": Target("ring", partial(seeded, longest=600), _WORKER),
