@@ -3,6 +3,8 @@ VENV ?= .venv
 # The oldest supported grpcio, protobuf and grpcio-tools live here.
 OLDEST ?= .venv-oldest
 PROTO := $(wildcard proto/coordsvc_proto/*.proto)
+# Many container images set it, and each of the tests' many processes would then compile our source.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo set-up test bench lint format proto check-proto test-oldest test-install clean
 
