@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # The oldest supported grpcio, protobuf and grpcio-tools live here.
 OLDEST ?= .venv-oldest
+# One run of pip for all of them saves over a minute.
+DEVELOPMENT := $(VENV)/.has-examples,ray,test,lint
 PROTO := $(wildcard proto/coordsvc_proto/*.proto)
 # Many container images set it, and each of the tests' many processes would then compile our source.
 unexport PYTHONDONTWRITEBYTECODE
@@ -12,16 +14,16 @@ demo: $(VENV)/.has-demo
 	$(VENV)/bin/coordsvc demo
 
 # The tests spend much of their time waiting, so the whole suite runs two at a time.
-test: $(VENV)/.has-examples $(VENV)/.has-ray $(VENV)/.has-test
+test: $(DEVELOPMENT)
 	$(VENV)/bin/python -m pytest $(or $(ARGS),--numprocesses 2 --dist worksteal)
 
 # About a quarter of an hour. Try ARGS=--quick, or ARGS=--help.
 bench: $(VENV)/.has-bench
 	@$(VENV)/bin/python -m benchmarks $(ARGS)
 
-set-up: $(VENV)/.has-examples $(VENV)/.has-ray $(VENV)/.has-test $(VENV)/.has-lint
+set-up: $(DEVELOPMENT)
 
-lint: $(VENV)/.has-examples $(VENV)/.has-lint
+lint: $(DEVELOPMENT)
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
@@ -29,7 +31,7 @@ lint: $(VENV)/.has-examples $(VENV)/.has-lint
 		--untyped-calls-exclude jax --untyped-calls-exclude tests
 	$(VENV)/bin/lint-imports
 
-format: $(VENV)/.has-lint
+format: $(DEVELOPMENT)
 	$(VENV)/bin/ruff check --fix-only .
 	$(VENV)/bin/ruff format .
 
@@ -68,7 +70,7 @@ $(VENV)/.created:
 	@touch $@
 
 $(VENV)/.has-%: pyproject.toml | $(VENV)/.created
-	@echo "Installing the $* extra into $(VENV)"
+	@echo "Installing coordsvc[$*] into $(VENV)"
 	@$(VENV)/bin/python -m pip install --quiet --editable ".[$*]"
 	@touch $@
 
