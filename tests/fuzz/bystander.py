@@ -1,7 +1,5 @@
 """A healthy job of two tasks, which uses the same names as the fuzzed ones and must not notice."""
 
-from unittest.mock import ANY
-
 from coordsvc_proto import messages as m
 from coordsvc_proto import wire
 from tests.fuzz.stream import Stream
@@ -27,7 +25,8 @@ class Bystander:
         hello = (bytes(16), self._attempt, self._uid, open_calls)
         welcomes = await self._send(*[(id_, m.Hello(JOB, id_, *hello, 2)) for id_ in (0, 1)])
         self._uid = self._uid or welcomes[0].job_uid
-        assert welcomes == [m.Welcome(self._uid, 1, relayed=ANY)] * 2, welcomes
+        relayed = getattr(self._channel, "relayed", None)
+        assert welcomes == [m.Welcome(self._uid, 1, relayed=relayed)] * 2, welcomes
         if self._waiting:
             assert await self._send((0, self._waiting)) == []
         else:

@@ -10,6 +10,7 @@ from coordsvc.relay.uplink import DEFAULT_TIMEOUTS
 from coordsvc.server.background import stop
 from coordsvc.server.budget import Budget
 from coordsvc_client._credentials import NO_CREDENTIALS
+from coordsvc_proto.messages import Relayed
 from tests.fuzz import in_process
 from tests.fuzz.server import play_bytes, play_frames, sometimes_tight
 
@@ -38,6 +39,9 @@ async def _behind_a_relay(play, above):
 
 class _Channel:
     """To the relay's real trunk and downstreams, with no port and no reconnecting."""
+
+    relayed = Relayed("127.0.0.1", False, DEFAULT_TIMEOUTS.heartbeat_timeout)
+    """What it must add to each Welcome."""
 
     def __init__(self, above):
         self.pass_time = above.pass_time
