@@ -50,8 +50,8 @@ check-proto: $(OLDEST)/.ready
 # Only what depends on their release, and of the faults at every point of the loop, one point.
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/python -m pytest tests/unit tests/scenarios -m "not jax" -k "not victim or (arrives_at and end_loop)" \
-		$(patsubst %,tests/processes/test_%.py,cli client faults protocol worker_process) \
-		tests/stores/test_failover.py::test_pause_the_leader tests/access/test_tls.py $(ARGS)
+		$(patsubst %,tests/integration/processes/test_%.py,cli client faults protocol worker_process) \
+		tests/integration/stores/test_failover.py::test_pause_the_leader tests/integration/access/test_tls.py $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) .ci/check-install

@@ -18,9 +18,9 @@ from pathlib import Path
 
 import coordsvc_client
 from benchmarks.arguments import parser_for
-from tests.processes.harness import Process, eventually
-from tests.stores.etcd_cluster import Etcd
-from tests.stores.team import lasting_address
+from tests.integration.stores.team import lasting_address
+from tests.support.etcd_cluster import Etcd
+from tests.support.harness import Process, eventually
 
 TASKS = 4
 RUNS = 10

@@ -28,8 +28,9 @@ import coordsvc_client
 from benchmarks.arguments import one_of, parser_for
 from benchmarks.processes import Processes
 from coordsvc_client import SyncClient
-from coordsvc_client.jax import Step, StepAborted, SyncStep, _group, train, train_sync
-from coordsvc_client.jax._watch import DepartureWatch
+from coordsvc_client.jax import Step, StepAborted, SyncStep, train, train_sync
+from coordsvc_client.jax._data_parallel import group
+from coordsvc_client.jax._data_parallel.watch import DepartureWatch
 
 MIB = 1 << 20
 TURNS = 11
@@ -70,7 +71,7 @@ def measure_copy(client: SyncClient, scratch: str) -> Times:
     """Task 0 is the joiner."""
     state = jax.block_until_ready([jnp.full(2 * MIB, 1.0 + each, "f") for each in range(32)])
     times: Times = {"ours": [], "TCP into new memory": [], "TCP into a used buffer": []}
-    copy_state, peaks = _group.Group.copy_state, [resource.getrusage(0).ru_maxrss]
+    copy_state, peaks = group.Group.copy_state, [resource.getrusage(0).ru_maxrss]
 
     def copy_timed(*arguments: Any) -> Any:
         began = time.perf_counter()
@@ -82,7 +83,7 @@ def measure_copy(client: SyncClient, scratch: str) -> Times:
         with coordsvc_client.connect_sync(job=f"copy-{turn}") as own:
             train_sync(own, state, lambda state, step: state, 2, start=own.task_id or 0)
 
-    _group.Group.copy_state = copy_timed  # type: ignore[method-assign, assignment]
+    group.Group.copy_state = copy_timed  # type: ignore[method-assign, assignment]
     join("memory")
     peaks.append(resource.getrusage(0).ru_maxrss)
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -10,8 +10,8 @@ from coordsvc.launch import StartError
 from coordsvc.server import ListenError
 from coordsvc.text import flag
 from coordsvc_client import CoordinationError, InvalidRequest
-from coordsvc_client._channel import start_grpc
 from coordsvc_proto.checks import Invalid
+from coordsvc_proto.net.channel import start_grpc
 
 __all__ = ["run"]
 

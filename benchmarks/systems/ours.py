@@ -5,7 +5,7 @@ from asyncio import run as run
 
 import coordsvc_client
 from benchmarks.systems import AsyncBarrier, Barrier, Census, alive
-from coordsvc_client._session import Session
+from coordsvc_client._session.state import Session
 from coordsvc_proto.messages import Hello
 
 JOB = "bench"

@@ -12,7 +12,6 @@
 from coordsvc_client._blocking import SyncClient, SyncRound
 from coordsvc_client._client import Client
 from coordsvc_client._connect import connect, connect_sync
-from coordsvc_client._credentials import TLS
 from coordsvc_client._errors import (
     AccessDenied,
     BarrierMismatch,
@@ -29,6 +28,7 @@ from coordsvc_client._errors import (
     Unsynced,
 )
 from coordsvc_client._round import Release, Round
+from coordsvc_proto.net.credentials import TLS
 from coordsvc_proto.status import JobStatus, MetricSummary, Sample, TaskStatus
 
 __all__ = [

@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from coordsvc_client import _arguments as arguments
-from coordsvc_client._caller import Caller
 from coordsvc_client._errors import InvalidRequest, Unsynced
 from coordsvc_client._round import Release, Round, RoundState, make_release
+from coordsvc_client._session.caller import Caller
 from coordsvc_proto import messages as m
 from coordsvc_proto.taskset import NO_TASKS, TaskSet
 

@@ -6,10 +6,10 @@ from typing import Literal, SupportsFloat
 
 from coordsvc_client import _arguments as arguments
 from coordsvc_client._barriers import Barriers, Loop, Start
-from coordsvc_client._caller import Caller
 from coordsvc_client._keys import KeyValueStore
 from coordsvc_client._reporter import Reporter
 from coordsvc_client._round import Release, Round
+from coordsvc_client._session.caller import Caller
 from coordsvc_proto import checks
 from coordsvc_proto import messages as m
 from coordsvc_proto.status import JobStatus

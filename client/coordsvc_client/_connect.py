@@ -10,21 +10,23 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Literal, NoReturn, ParamSpec
 
 from coordsvc_client import _arguments as arguments
-from coordsvc_client import _lifetime, _signals
-from coordsvc_client._address import Address
+from coordsvc_client import _lifetime
 from coordsvc_client._blocking import SyncClient
-from coordsvc_client._caller import Caller
 from coordsvc_client._client import Client, Incarnation
-from coordsvc_client._credentials import TLS, Credentials, client_credentials
-from coordsvc_client._environment import Environment, Identity, identify
 from coordsvc_client._errors import InvalidRequest
-from coordsvc_client._route import RoutedSession
-from coordsvc_client._transport import GrpcTransport
-from coordsvc_client._waiters import AsyncWaiter, BlockingWaiter, Waiter, run_blocking
+from coordsvc_client._host import signals
+from coordsvc_client._host.schedulers import Identity, identify
+from coordsvc_client._session.caller import Caller
+from coordsvc_client._session.route import RoutedSession
+from coordsvc_client._session.transport import GrpcTransport
+from coordsvc_client._session.waiters import AsyncWaiter, BlockingWaiter, Waiter, run_blocking
 from coordsvc_proto.messages import NONCE_BYTES, Hello
+from coordsvc_proto.net.address import Address
+from coordsvc_proto.net.credentials import TLS, Credentials, client_credentials
+from coordsvc_proto.net.environment import Environment
 
 if TYPE_CHECKING:
-    from coordsvc_client._probe import Probe
+    from coordsvc_client._host.probe import Probe
 
 _P = ParamSpec("_P")
 
@@ -64,7 +66,7 @@ class _Block:
         with ExitStack() as held:
             if self._signal is not None:
                 with arguments.checked:
-                    held.callback(_signals.listen(self._signal, incarnation.notify_preemption))
+                    held.callback(signals.listen(self._signal, incarnation.notify_preemption))
             probe = self._open_probe(held)
             await _lifetime.enter(incarnation, transport)
             if probe is not None:
@@ -81,7 +83,7 @@ class _Block:
         settings = self._settings
         if settings.probe_path is None or settings.hello.task_id is None:
             return None
-        from coordsvc_client._probe import Probe
+        from coordsvc_client._host.probe import Probe
 
         address = ",".join(map(str, settings.addresses))
         probe = Probe(settings.probe_path, settings.hello, address, self._signal)
@@ -186,7 +188,7 @@ def connect(
         settings = _Settings(
             environment.addresses(address),
             hello,
-            None if preemption_signal is None else _signals.parse_signal(preemption_signal),
+            None if preemption_signal is None else signals.parse_signal(preemption_signal),
             arguments.seconds(connect_timeout, "connect_timeout"),
             client_credentials(environment, token, tls),
             environment.text("COORDSVC_PROBE"),

@@ -1,7 +1,7 @@
 """A job's keys: `client.kv`."""
 
 from coordsvc_client import _arguments as arguments
-from coordsvc_client._caller import Caller
+from coordsvc_client._session.caller import Caller
 from coordsvc_proto import messages as m
 
 

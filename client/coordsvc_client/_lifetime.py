@@ -7,7 +7,7 @@ from typing import Protocol
 
 from coordsvc_client._client import Incarnation
 from coordsvc_client._errors import JobFinished, Preempted
-from coordsvc_client._waiters import Waiter
+from coordsvc_client._session.waiters import Waiter
 from coordsvc_proto import checks
 from coordsvc_proto import messages as m
 

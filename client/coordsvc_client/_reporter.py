@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from coordsvc_client import _arguments as arguments
-from coordsvc_client._session import Session
+from coordsvc_client._session.state import Session
 from coordsvc_proto import checks, limits
 from coordsvc_proto.checks import Invalid
 from coordsvc_proto.status import Sample

@@ -6,8 +6,8 @@ from types import MappingProxyType, TracebackType
 from typing import Self
 
 from coordsvc_client import _arguments as arguments
-from coordsvc_client._caller import Caller
 from coordsvc_client._errors import Unsynced
+from coordsvc_client._session.caller import Caller
 from coordsvc_proto import messages as m
 from coordsvc_proto.taskset import TaskSet
 from coordsvc_proto.value import value

@@ -7,13 +7,13 @@ from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from coordsvc.chaos.checkers import progress
+from coordsvc.chaos.check.checkers import progress
 from coordsvc.chaos.clock import until
-from coordsvc.chaos.faults import Injector
-from coordsvc.chaos.history import Event, Fault, Operation
+from coordsvc.chaos.inject.faults import Injector
+from coordsvc.chaos.inject.schedule import Planned
+from coordsvc.chaos.inject.worker import Worker
+from coordsvc.chaos.record.history import Event, Fault, Operation
 from coordsvc.chaos.rig import Rig
-from coordsvc.chaos.schedule import Planned
-from coordsvc.chaos.worker import Worker
 from coordsvc.launch import Plan, StartError
 from coordsvc.launch.process import describe_exit
 from coordsvc.launch.restarts import Restarts

@@ -8,11 +8,11 @@ from dataclasses import replace
 from functools import partial
 
 from coordsvc.chaos.clock import Clock
-from coordsvc.chaos.history import Event, History
-from coordsvc.chaos.listener import Connection, Listener, Stop, private_directory
-from coordsvc.chaos.proxy import Proxy
-from coordsvc.chaos.server_process import ServerProcess
-from coordsvc.chaos.worker import Worker
+from coordsvc.chaos.inject.proxy import Proxy
+from coordsvc.chaos.inject.server_process import ServerProcess
+from coordsvc.chaos.inject.worker import Worker
+from coordsvc.chaos.record.history import Event, History
+from coordsvc.chaos.record.listener import Connection, Listener, Stop, private_directory
 from coordsvc.launch import Plan
 from coordsvc.launch.output import Write
 from coordsvc.launch.process import describe_exit

@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from coordsvc.cli import credentials
-from coordsvc.server.access import Access
-from coordsvc_client._credentials import (
+from coordsvc.server.access.guard import Access
+from coordsvc_proto.checks import Invalid
+from coordsvc_proto.net.credentials import (
     Credentials,
     Pem,
     find_certificates,
     find_token,
 )
-from coordsvc_proto.checks import Invalid
 
 # How each starts in DER.
 _UNUSABLE_KEYS = {

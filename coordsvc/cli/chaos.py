@@ -14,13 +14,13 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from coordsvc.chaos import history_file
 from coordsvc.chaos.campaign import Campaign, Terms
+from coordsvc.chaos.check.verdict import Verdict
+from coordsvc.chaos.inject.schedule import KINDS, RELAY_KINDS, schedule
+from coordsvc.chaos.record import history_file
+from coordsvc.chaos.report.shell import pasteable
+from coordsvc.chaos.report.timeline import write_timeline
 from coordsvc.chaos.rig import Rig
-from coordsvc.chaos.schedule import KINDS, RELAY_KINDS, schedule
-from coordsvc.chaos.shell import pasteable
-from coordsvc.chaos.timeline import write_timeline
-from coordsvc.chaos.verdict import Verdict
 from coordsvc.cli import options
 from coordsvc.cli.terminal import table
 from coordsvc.core import Timing

@@ -5,13 +5,13 @@ import os
 from typing import NoReturn
 
 from coordsvc.text import flag
-from coordsvc_client._credentials import (
+from coordsvc_proto.checks import Invalid
+from coordsvc_proto.net.credentials import (
     VARIABLES,
     Credentials,
     client_credentials,
 )
-from coordsvc_client._environment import Environment
-from coordsvc_proto.checks import Invalid
+from coordsvc_proto.net.environment import Environment
 
 _HELP = {
     "token_file": "holds the token (or set COORDSVC_TOKEN)",

@@ -7,8 +7,8 @@ import sys
 
 from coordsvc.text import printable
 from coordsvc_client import CoordinationError
-from coordsvc_client._channel import start_grpc
 from coordsvc_proto.checks import Invalid
+from coordsvc_proto.net.channel import start_grpc
 
 
 def dispatch(arguments: argparse.Namespace) -> int:

@@ -8,9 +8,9 @@ from coordsvc.launch import Plan
 from coordsvc.launch.process import describe_exit
 from coordsvc.server.xla import JaxSettings
 from coordsvc.text import flag
-from coordsvc_client._address import parse_address
 from coordsvc_proto import checks
 from coordsvc_proto.checks import Invalid
+from coordsvc_proto.net.address import parse_address
 
 _TITLE = "programs that use jax.distributed"
 _PORT = 8481

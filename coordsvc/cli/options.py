@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable
 from typing import TypeVar
 
+from coordsvc.admin_client import ask
 from coordsvc.cli import credentials
-from coordsvc_client._address import DEFAULT_ADDRESS, Address, parse_addresses
-from coordsvc_client._admin import ask
-from coordsvc_client._environment import Environment
 from coordsvc_proto import admin
+from coordsvc_proto.net.address import DEFAULT_ADDRESS, Address, parse_addresses
+from coordsvc_proto.net.environment import Environment
 
 _R = TypeVar("_R")
 

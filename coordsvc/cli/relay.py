@@ -5,7 +5,7 @@ import argparse
 from coordsvc.cli import access, options
 from coordsvc.cli.service import add_log_format, run_until_stopped
 from coordsvc.relay import Relay
-from coordsvc_client._address import DEFAULT_ADDRESS, parse_address
+from coordsvc_proto.net.address import DEFAULT_ADDRESS, parse_address
 
 _DEFAULT_PORT = 8478
 

@@ -9,15 +9,15 @@ from dataclasses import replace
 from coordsvc.cli import access, credentials, jax_flags, options, server_flags
 from coordsvc.cli.terminal import log_to_stderr
 from coordsvc.launch import Launcher, Plan, fresh_job_name
-from coordsvc.launch.ray_connection import parse_resources, ray_cluster
+from coordsvc.launch.ray.connection import parse_resources, ray_cluster
 from coordsvc.launch.site import Site
 from coordsvc.relay import Relay
 from coordsvc.server import Server, run_event_loop
-from coordsvc.server.access import Access
-from coordsvc_client._address import Address, parse_addresses
-from coordsvc_client._credentials import Credentials
+from coordsvc.server.access.guard import Access
 from coordsvc_proto import checks
 from coordsvc_proto.checks import Invalid
+from coordsvc_proto.net.address import Address, parse_addresses
+from coordsvc_proto.net.credentials import Credentials
 
 _log = logging.getLogger("coordsvc.launcher")
 

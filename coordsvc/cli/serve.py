@@ -6,9 +6,9 @@ from coordsvc.cli import access, jax_flags, options, server_flags
 from coordsvc.cli.service import add_log_format, run_until_stopped
 from coordsvc.core import Timing
 from coordsvc.store import DEFAULT_STORE, parse_store
-from coordsvc_client._address import DEFAULT_ADDRESS
-from coordsvc_client._credentials import Certificates, read_certificates
 from coordsvc_proto.checks import Invalid
+from coordsvc_proto.net.address import DEFAULT_ADDRESS
+from coordsvc_proto.net.credentials import Certificates, read_certificates
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,13 +5,13 @@ import argparse
 from coordsvc.cli import options
 from coordsvc.core import Timing
 from coordsvc.server import Server
-from coordsvc.server.access import Access
+from coordsvc.server.access.guard import Access
 from coordsvc.server.server import DEFAULT_HEARTBEAT_TIMEOUT
 from coordsvc.server.xla import JaxSettings
 from coordsvc.store import Store
 from coordsvc.text import flag
-from coordsvc_client._address import parse_address
 from coordsvc_proto.checks import Invalid
+from coordsvc_proto.net.address import parse_address
 
 _TIMING = Timing()
 _TIMEOUTS = {

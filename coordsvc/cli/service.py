@@ -11,7 +11,7 @@ from coordsvc.cli.json_log import log_json_to_stderr
 from coordsvc.cli.terminal import log_to_stderr
 from coordsvc.relay import Relay
 from coordsvc.server import Server, run_event_loop
-from coordsvc.server.garbage import collect_in_proportion
+from coordsvc.server.gc_tuning import collect_in_proportion
 
 _log = logging.getLogger("coordsvc.server")
 

@@ -3,8 +3,6 @@
 from collections.abc import Collection, Mapping
 from functools import partial
 
-from coordsvc.core.calls import carry_out
-from coordsvc.core.client import Client, OpenCall, Refusal
 from coordsvc.core.effects import Effects, Refused, Send, Write
 from coordsvc.core.events import (
     Arrivals,
@@ -17,9 +15,11 @@ from coordsvc.core.events import (
     StreamClosed,
     Tick,
 )
-from coordsvc.core.job import Job
-from coordsvc.core.records import JobRecord, Record
-from coordsvc.core.recovery import restore_job
+from coordsvc.core.jobs.calls import carry_out
+from coordsvc.core.jobs.client import Client, OpenCall, Refusal
+from coordsvc.core.jobs.job import Job
+from coordsvc.core.persistence.records import JobRecord, Record
+from coordsvc.core.persistence.recovery import restore_job
 from coordsvc.core.status import Census, job_status, job_summary, take_census
 from coordsvc.core.timing import Timing
 from coordsvc.core.world import Scope, World

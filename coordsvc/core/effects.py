@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from coordsvc.core.events import Link
-from coordsvc.core.records import Record, RecordKey
+from coordsvc.core.persistence.records import Record, RecordKey
 from coordsvc_proto.admin import Reply
 from coordsvc_proto.messages import ServerBody
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from coordsvc.core.client import Client
 from coordsvc.core.events import Link
+from coordsvc.core.jobs.client import Client
 
 Seat = tuple[str, Client]
 """A client, after its job's name."""

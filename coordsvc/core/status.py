@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from coordsvc.core.client import Client, OpenCall
-from coordsvc.core.gathering import Gathering
-from coordsvc.core.job import Job
-from coordsvc.core.reports import Reports, summarize
+from coordsvc.core.barriers.base import Gathering
+from coordsvc.core.jobs.client import Client, OpenCall
+from coordsvc.core.jobs.job import Job
+from coordsvc.core.jobs.reports import Reports, summarize
 from coordsvc_proto.status import JobStatus, TaskStatus
 from coordsvc_proto.taskset import TaskSet
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from coordsvc.core.effects import Effects, LogLine, Send, Write
 from coordsvc.core.events import Link
-from coordsvc.core.lineage import Lineage
 from coordsvc.core.links import Links
-from coordsvc.core.records import Record, RecordKey
+from coordsvc.core.persistence.records import Record, RecordKey
+from coordsvc.core.persistence.write_marks import Lineage
 from coordsvc.core.timers import Timer, Timers
 from coordsvc.core.timing import Timing
 from coordsvc_proto.messages import Error, Goodbye, ServerBody

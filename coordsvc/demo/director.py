@@ -17,7 +17,7 @@ from coordsvc.demo.recording import Recording
 from coordsvc.launch import Launcher, Plan
 from coordsvc.server import Server
 from coordsvc_client import Client
-from coordsvc_client._address import Address
+from coordsvc_proto.net.address import Address
 
 _JOB = "digits"
 _FRAME_SECONDS = 0.1

@@ -7,10 +7,10 @@ from typing import Self
 
 from coordsvc import demo
 from coordsvc.chaos.clock import Clock
-from coordsvc.chaos.figures import figures
-from coordsvc.chaos.history import Event, Fault, History
-from coordsvc.chaos.listener import Listener, private_directory
-from coordsvc.chaos.timeline import write_timeline
+from coordsvc.chaos.record.history import Event, Fault, History
+from coordsvc.chaos.record.listener import Listener, private_directory
+from coordsvc.chaos.report.figures import figures
+from coordsvc.chaos.report.timeline import write_timeline
 from coordsvc.core import LogLine
 from coordsvc.launch import StartError
 

@@ -1,7 +1,7 @@
 """The variables that take `jax.distributed.initialize()` to the coordinator."""
 
-from coordsvc_client._address import Address
-from coordsvc_client._credentials import Credentials
+from coordsvc_proto.net.address import Address
+from coordsvc_proto.net.credentials import Credentials
 
 
 def jax_environment(

@@ -14,7 +14,7 @@ from coordsvc.launch.remote_job import RemoteJob
 from coordsvc.launch.restarts import Restarts
 from coordsvc.launch.site import Site, ThisMachine, Worker
 from coordsvc.launch.stragglers import Stragglers
-from coordsvc_client._address import Address
+from coordsvc_proto.net.address import Address
 from coordsvc_proto.status import JobStatus
 from coordsvc_proto.taskset import TaskSet
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from coordsvc.launch.jax_environment import jax_environment
-from coordsvc_client._address import Address
-from coordsvc_client._credentials import NO_CREDENTIALS, Credentials
+from coordsvc_proto.net.address import Address
+from coordsvc_proto.net.credentials import NO_CREDENTIALS, Credentials
 
 
 def fresh_job_name() -> str:

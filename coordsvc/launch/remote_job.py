@@ -7,12 +7,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from coordsvc.admin_client import UnknownJob, ask
 from coordsvc_client import AccessDenied, CoordinationError, CoordinatorUnavailable
-from coordsvc_client._address import Address
-from coordsvc_client._admin import UnknownJob, ask
-from coordsvc_client._credentials import Credentials
 from coordsvc_proto import admin
 from coordsvc_proto.messages import Done
+from coordsvc_proto.net.address import Address
+from coordsvc_proto.net.credentials import Credentials
 from coordsvc_proto.status import JobStatus
 
 _log = logging.getLogger("coordsvc.launcher")

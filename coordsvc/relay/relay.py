@@ -13,20 +13,20 @@ import grpc
 from coordsvc.relay.downstream import Downstream
 from coordsvc.relay.trunk import Trunk, Unreachable
 from coordsvc.relay.uplink import DEFAULT_TIMEOUTS, Uplink
-from coordsvc.server.access import Access
+from coordsvc.server.access.guard import Access
+from coordsvc.server.access.unauthenticated import Strangers
 from coordsvc.server.addresses import bind, from_here
 from coordsvc.server.background import stop, unless_it_ends
 from coordsvc.server.budget import Budget
 from coordsvc.server.health import Health
 from coordsvc.server.listening import add_services, guarded_server, permitted, warn_if_exposed
-from coordsvc.server.strangers import Strangers
 from coordsvc.server.streams import Context
 from coordsvc_client import AccessDenied
-from coordsvc_client._address import Address
-from coordsvc_client._channel import resolve
-from coordsvc_client._credentials import Credentials
 from coordsvc_proto import admin, wire
 from coordsvc_proto.checks import Invalid
+from coordsvc_proto.net.address import Address
+from coordsvc_proto.net.channel import resolve
+from coordsvc_proto.net.credentials import Credentials
 
 _log = logging.getLogger("coordsvc.relay")
 _T = TypeVar("_T")

@@ -10,11 +10,11 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from coordsvc.relay.batch import Batch
-from coordsvc.relay.linger import Linger
-from coordsvc_client._channel import is_loopback
+from coordsvc.relay.batching import Linger
 from coordsvc_proto import coordinator_pb2 as pb
 from coordsvc_proto import limits
 from coordsvc_proto.messages import Relayed
+from coordsvc_proto.net.channel import is_loopback
 
 _AT_ONCE = -math.inf
 _SLOTS = 2**32

@@ -11,10 +11,10 @@ import grpc
 
 from coordsvc.relay.batch import FULL_BYTES
 from coordsvc.relay.switchboard import Switchboard
-from coordsvc_client._credentials import Credentials
 from coordsvc_proto import wire
 from coordsvc_proto.admin import Timeouts
 from coordsvc_proto.messages import Relayed
+from coordsvc_proto.net.credentials import Credentials
 
 
 class Unreachable(Exception):

@@ -16,15 +16,15 @@ from coordsvc.relay.trunk import Trunk, Unreachable
 from coordsvc.server.background import stop
 from coordsvc.server.health import Health
 from coordsvc.server.server import DEFAULT_HEARTBEAT_TIMEOUT
-from coordsvc_client._address import Address, starting_with
-from coordsvc_client._channel import local_host, open_with, resolve
-from coordsvc_client._credentials import Credentials
-from coordsvc_client._denial import why_denied
-from coordsvc_client._lookout import Lookout
-from coordsvc_client._retry import Outage
 from coordsvc_proto import wire
 from coordsvc_proto.admin import Timeouts
 from coordsvc_proto.checks import Invalid
+from coordsvc_proto.net.address import Address, starting_with
+from coordsvc_proto.net.backoff import Outage
+from coordsvc_proto.net.channel import local_host, open_with, resolve
+from coordsvc_proto.net.credentials import Credentials
+from coordsvc_proto.net.failover import Lookout
+from coordsvc_proto.net.tls_diagnosis import why_denied
 
 _log = logging.getLogger("coordsvc.relay")
 

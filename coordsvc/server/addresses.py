@@ -6,9 +6,9 @@ import socket
 
 import grpc
 
-from coordsvc.server.access import Access
-from coordsvc_client._address import Address
-from coordsvc_client._channel import resolve
+from coordsvc.server.access.guard import Access
+from coordsvc_proto.net.address import Address
+from coordsvc_proto.net.channel import resolve
 
 
 class ListenError(Exception):

@@ -7,8 +7,8 @@ import secrets
 from collections.abc import Callable
 
 from coordsvc.core import Arrivals, Census, Coordinator, Effects, Event, Refused, Send, Tick, Timing
-from coordsvc.core.records import Record
-from coordsvc.server.metrics import Metrics
+from coordsvc.core.persistence.records import Record
+from coordsvc.server.web.metrics import Metrics
 from coordsvc.store import Store
 from coordsvc_proto import admin, wire
 

@@ -8,8 +8,8 @@ import grpc
 from grpc_health.v1 import health_pb2
 
 from coordsvc.server.streams import Context
-from coordsvc_client._channel import HEALTH
 from coordsvc_proto import wire
+from coordsvc_proto.net.channel import HEALTH
 
 _KNOWN = ("", wire.SERVICE)
 _Response = health_pb2.HealthCheckResponse

@@ -6,15 +6,15 @@ from typing import Any
 import grpc
 from grpc_reflection.v1alpha import reflection
 
-from coordsvc.server.access import Access, TokenCheck
+from coordsvc.server.access.guard import Access, TokenCheck
+from coordsvc.server.access.unauthenticated import Strangers
 from coordsvc.server.addresses import bindable, is_exposed, resolved
 from coordsvc.server.health import Health
-from coordsvc.server.strangers import Strangers
-from coordsvc_client._address import Address
-from coordsvc_client._channel import HEALTH, milliseconds
 from coordsvc_proto import limits, wire
 from coordsvc_proto.admin import Timeouts
 from coordsvc_proto.checks import Invalid
+from coordsvc_proto.net.address import Address
+from coordsvc_proto.net.channel import HEALTH, milliseconds
 
 _log = logging.getLogger("coordsvc.server")
 

@@ -10,11 +10,12 @@ from typing import Any, Self, TypeVar
 import grpc
 
 from coordsvc.core import Refused, Timing
-from coordsvc.server.access import OPEN, Access
+from coordsvc.server.access.guard import OPEN, Access
+from coordsvc.server.access.unauthenticated import Strangers
 from coordsvc.server.addresses import ListenError, bind, bindable, from_here, is_exposed, resolved
 from coordsvc.server.background import stop, unless_it_ends
 from coordsvc.server.engine import NotLeading
-from coordsvc.server.http import HttpServer
+from coordsvc.server.leadership import Office
 from coordsvc.server.listening import (
     add_services,
     guarded_server,
@@ -22,15 +23,14 @@ from coordsvc.server.listening import (
     server_options,
     warn_if_exposed,
 )
-from coordsvc.server.office import Office
-from coordsvc.server.routes import respond
-from coordsvc.server.strangers import Strangers
 from coordsvc.server.streams import Context
+from coordsvc.server.web.http import HttpServer
+from coordsvc.server.web.routes import respond
 from coordsvc.server.xla import JaxService, JaxSettings
 from coordsvc.store import MemoryStore, Store
-from coordsvc_client._address import Address
 from coordsvc_proto import admin, wire
 from coordsvc_proto.checks import Invalid
+from coordsvc_proto.net.address import Address
 
 _log = logging.getLogger("coordsvc.server")
 _T = TypeVar("_T")

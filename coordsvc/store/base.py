@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from coordsvc.core import Write
-from coordsvc.core.records import Record
+from coordsvc.core.persistence.records import Record
 
 
 class StoreError(Exception):

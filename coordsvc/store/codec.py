@@ -4,7 +4,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from coordsvc.core import records as r
+from coordsvc.core.persistence import records as r
 from coordsvc_proto import store_pb2, wire
 from coordsvc_proto.checks import Invalid
 from coordsvc_proto.messages import Answer, Released, ServerFrame, SideBarrier

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from coordsvc.core import Write
-from coordsvc.core.records import Record, RecordKey
+from coordsvc.core.persistence.records import Record, RecordKey
 from coordsvc.store.base import Store
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from coordsvc.core import Write
-from coordsvc.core.records import Record, RecordKey
+from coordsvc.core.persistence.records import Record, RecordKey
 from coordsvc.store import codec
 
 _to_json = json.JSONEncoder(separators=(",", ":")).encode

@@ -7,9 +7,9 @@ from coordsvc.store.base import Store
 from coordsvc.store.etcd import EtcdStore
 from coordsvc.store.memory import MemoryStore
 from coordsvc.store.sqlite import SqliteStore
-from coordsvc_client._address import parse_address
-from coordsvc_client._credentials import Certificates
 from coordsvc_proto.checks import Invalid
+from coordsvc_proto.net.address import parse_address
+from coordsvc_proto.net.credentials import Certificates
 
 DEFAULT_STORE = "sqlite:./coordsvc.db"
 _ETCD_PORT = 2379

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from coordsvc.core import Write
-from coordsvc.core.records import Record
+from coordsvc.core.persistence.records import Record
 from coordsvc.store import wal
 from coordsvc.store.base import Store, StoreError
 from coordsvc.store.codec import FORMAT

@@ -6,8 +6,8 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import fields, replace
 from functools import partial
 
-from coordsvc.chaos.history import RoundView
-from coordsvc.chaos.worker import Worker
+from coordsvc.chaos.inject.worker import Worker
+from coordsvc.chaos.record.history import RoundView
 from coordsvc.launch import Plan
 from coordsvc.testing._points import Moment, Point
 from coordsvc.testing._process import Process

@@ -1,6 +1,6 @@
 """The `coordinator` fixture's value."""
 
-from coordsvc.chaos.history import Fault
+from coordsvc.chaos.record.history import Fault
 from coordsvc.testing._testbed import Testbed
 from coordsvc_client import JobStatus
 

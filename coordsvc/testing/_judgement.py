@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from coordsvc.chaos import history_file
-from coordsvc.chaos.timeline import write_timeline
-from coordsvc.chaos.verdict import Verdict
+from coordsvc.chaos.check.verdict import Verdict
+from coordsvc.chaos.record import history_file
+from coordsvc.chaos.report.timeline import write_timeline
 from coordsvc.testing._testbed import Testbed
 from coordsvc.text import printable
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from coordsvc.chaos.history import Operation
-from coordsvc.chaos.listener import Stop
+from coordsvc.chaos.record.history import Operation
+from coordsvc.chaos.record.listener import Stop
 
 Moment = Literal["before", "arrives_at", "after"]
 

@@ -3,7 +3,7 @@
 import re
 
 from coordsvc.chaos.clock import until
-from coordsvc.chaos.worker import Worker
+from coordsvc.chaos.inject.worker import Worker
 from coordsvc.launch.process import describe_exit
 from coordsvc.testing._testbed import Testbed
 

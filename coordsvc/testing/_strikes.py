@@ -2,9 +2,9 @@
 
 import asyncio
 
-from coordsvc.chaos.history import Fault
+from coordsvc.chaos.inject.worker import Worker
+from coordsvc.chaos.record.history import Fault
 from coordsvc.chaos.rig import Rig
-from coordsvc.chaos.worker import Worker
 
 
 class Strikes:

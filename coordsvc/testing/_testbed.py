@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from coordsvc.chaos.rig import Rig
 from coordsvc.testing._output import Output
 from coordsvc.testing._points import Gates
-from coordsvc_client._channel import start_grpc
+from coordsvc_proto.net.channel import start_grpc
 
 _T = TypeVar("_T")
 

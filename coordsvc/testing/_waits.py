@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from coordsvc.chaos.clock import POLL_INTERVAL, until
-from coordsvc.chaos.history import OK
-from coordsvc.chaos.worker import Worker
+from coordsvc.chaos.inject.worker import Worker
+from coordsvc.chaos.record.history import OK
 from coordsvc.testing._points import Point
 from coordsvc.testing._process import describe
 from coordsvc.testing._testbed import Testbed

@@ -1,6 +1,6 @@
 import pytest
 
-from coordsvc.chaos.checkers import violations
+from coordsvc.chaos.check.checkers import violations
 from tests.scenarios.story import Story
 
 

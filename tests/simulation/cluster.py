@@ -6,20 +6,20 @@ import random
 import types
 from collections import deque
 
-from coordsvc.chaos.history import Event, History
-from coordsvc.chaos.recorder import Recorder
+from coordsvc.chaos.record.history import Event, History
+from coordsvc.chaos.record.recorder import Recorder
 from coordsvc.core import Coordinator, Link, Malformed, Received, StreamClosed, Tick, Timing
 from coordsvc.server import intake
 from coordsvc.store import MemoryStore
 from coordsvc_client import Client, _lifetime
-from coordsvc_client._caller import Caller
 from coordsvc_client._client import Incarnation
-from coordsvc_client._retry import Outage
-from coordsvc_client._session import Session
-from coordsvc_client._waiters import run_blocking
-from coordsvc_client._witness import watch
+from coordsvc_client._host.tracing import watch
+from coordsvc_client._session.caller import Caller
+from coordsvc_client._session.state import Session
+from coordsvc_client._session.waiters import run_blocking
 from coordsvc_proto import wire
 from coordsvc_proto.messages import ClientFrame, Error, ErrorCode, Hello, ServerFrame
+from coordsvc_proto.net.backoff import Outage
 from tests.simulation.kernel import Clock, Process, Waiter
 
 HEARTBEAT_TIMEOUT = 4.0

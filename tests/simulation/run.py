@@ -9,7 +9,7 @@ from asyncio import CancelledError
 from collections import Counter
 from contextlib import suppress
 
-from coordsvc.chaos.checkers import violations
+from coordsvc.chaos.check.checkers import violations
 from coordsvc.core import Timing
 from coordsvc_client import (
     BarrierMismatch,

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from coordsvc.chaos.checkers import CHECKERS
-from coordsvc.core import begin_loop, in_round
-from coordsvc.core.barriers import Barriers
-from coordsvc.core.job import Job
-from coordsvc.core.ledger import Ledger
-from coordsvc.core.roster import Roster
+from coordsvc.chaos.check.checkers import CHECKERS
+from coordsvc.core.barriers import begin_loop, in_round
+from coordsvc.core.barriers.settling import Barriers
+from coordsvc.core.jobs.job import Job
+from coordsvc.core.jobs.ledger import Ledger
+from coordsvc.core.jobs.roster import Roster
 from coordsvc.relay.switchboard import Switchboard
 from coordsvc_proto.messages import Barrier, Released
 from tests.simulation.run import Run

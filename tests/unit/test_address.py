@@ -1,7 +1,7 @@
 import pytest
 
-from coordsvc_client._address import parse_addresses
 from coordsvc_proto.checks import Invalid
+from coordsvc_proto.net.address import parse_addresses
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
-from coordsvc_client._address import Address
-from coordsvc_client._channel import open_with
+from coordsvc_proto.net.address import Address
+from coordsvc_proto.net.channel import open_with
 
 
 def options(**arguments):

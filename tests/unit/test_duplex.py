@@ -10,15 +10,15 @@ from queue import SimpleQueue
 import grpc
 import pytest
 
-from coordsvc_client import _duplex
-from coordsvc_client._address import Address
-from coordsvc_client._channel import open_channel, start_grpc
-from coordsvc_client._credentials import Credentials
-from coordsvc_client._session import Session
-from coordsvc_client._stream import Stream
+from coordsvc_client._session import duplex
+from coordsvc_client._session.state import Session
+from coordsvc_client._session.stream import Stream
 from coordsvc_proto import messages as m
 from coordsvc_proto import wire
-from tests.processes.harness import NEVER, PATIENCE, eventually
+from coordsvc_proto.net.address import Address
+from coordsvc_proto.net.channel import open_channel, start_grpc
+from coordsvc_proto.net.credentials import Credentials
+from tests.support.harness import NEVER, PATIENCE, eventually
 
 RELEASE = tuple(map(int, grpc.__version__.split(".")[:2]))
 
@@ -52,8 +52,8 @@ def server():
 @pytest.fixture(params=["_DirectCall", "_PublicCall"])
 def calling(request, server, monkeypatch):
     if request.param == "_PublicCall":
-        monkeypatch.setattr(_duplex, "NEWEST_TRIED", (RELEASE[0], RELEASE[1] - 1))
-    elif RELEASE > _duplex.NEWEST_TRIED:
+        monkeypatch.setattr(duplex, "NEWEST_TRIED", (RELEASE[0], RELEASE[1] - 1))
+    elif RELEASE > duplex.NEWEST_TRIED:
         pytest.skip("this grpcio is newer than NEWEST_TRIED")
 
     @contextmanager
@@ -62,7 +62,7 @@ def calling(request, server, monkeypatch):
         for message in messages:
             queue.put(message)
         with open_channel(server.address, server.address, None) as channel:
-            call = _duplex.open_duplex(channel, "/test/Echo", iter(queue.get, None), [("who", "I")])
+            call = duplex.open_duplex(channel, "/test/Echo", iter(queue.get, None), [("who", "I")])
             assert type(call).__name__ == request.param
             yield call
         queue.put(None)
@@ -75,7 +75,7 @@ def calling(request, server, monkeypatch):
 def test_messages_keep_their_order_and_all_come_before_the_end(calling):
     sent, got = [b"", bytes(8 << 20), *(b"%d" % each for each in range(200))], []
     with calling(*sent, b"who", b"end") as call:
-        assert call.run(lambda message: got.append(message) is None) == _duplex.ENDED
+        assert call.run(lambda message: got.append(message) is None) == duplex.ENDED
     assert got == [*sent, b"I"]
 
 
@@ -86,7 +86,7 @@ def test_a_refusal_gives_its_status(calling):
 
 def test_the_reader_may_stop_while_the_sender_is_busy(calling):
     with calling(*[bytes(1 << 20)] * 50) as call:
-        assert call.run(lambda _: False) == _duplex.ENDED
+        assert call.run(lambda _: False) == duplex.ENDED
 
 
 def test_the_reader_may_raise(calling):
@@ -117,7 +117,7 @@ def test_a_silent_address_is_given_up_soon():
     assert code is grpc.StatusCode.CANCELLED
 
 
-@pytest.mark.skipif(RELEASE > _duplex.NEWEST_TRIED, reason="the public API cannot tell")
+@pytest.mark.skipif(RELEASE > duplex.NEWEST_TRIED, reason="the public API cannot tell")
 def test_a_busy_coordinator_is_waited_for(server, monkeypatch):
     reached, overdue = threading.Event(), threading.Event()
 
@@ -133,5 +133,5 @@ def test_a_busy_coordinator_is_waited_for(server, monkeypatch):
     assert reached.wait(PATIENCE)
     assert stream._call.is_connected()
     monkeypatch.setattr(stream._call, "is_connected", lambda: overdue.set() is None)
-    assert stream.run(0, NEVER, lambda: None) == _duplex.ENDED
+    assert stream.run(0, NEVER, lambda: None) == duplex.ENDED
     assert stream.welcomed

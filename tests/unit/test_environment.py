@@ -3,7 +3,8 @@ from dataclasses import astuple
 import pytest
 
 import coordsvc_client
-from coordsvc_client._environment import Environment, Identity, identify
+from coordsvc_client._host.schedulers import Identity, identify
+from coordsvc_proto.net.environment import Environment
 
 SLURM = {"SLURM_JOB_ID": "77", "SLURM_STEP_ID": "0", "SLURM_PROCID": "2", "SLURM_NTASKS": "4"}
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "exp", "RANK": " 3", "WORLD_SIZE": "8\r"}

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from tests.processes.harness import PATIENCE, free_address
+from tests.support.harness import PATIENCE, free_address
 
 SAY_WHO_LOADS = """
 import contextlib, sys, threading

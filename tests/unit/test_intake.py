@@ -6,7 +6,7 @@ import random
 import pytest
 
 from coordsvc.core import Arrivals, Coordinator, Link, Malformed, Received, Timing
-from coordsvc.core.barriers import Barriers
+from coordsvc.core.barriers.settling import Barriers
 from coordsvc.server import intake
 from coordsvc_proto import admin, coordinator_pb2, limits, wire
 from coordsvc_proto import messages as m

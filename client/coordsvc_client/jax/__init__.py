@@ -13,7 +13,7 @@ instead. This package uses only the public API of `coordsvc_client`.
 """
 
 from coordsvc_client.jax._checkpoints import Checkpoints
-from coordsvc_client.jax._distributed import distributed
+from coordsvc_client.jax._distributed.life_cycle import distributed
 from coordsvc_client.jax._errors import CheckpointError, StepAborted
 from coordsvc_client.jax._step import Step, SyncStep
 from coordsvc_client.jax._train import train, train_sync

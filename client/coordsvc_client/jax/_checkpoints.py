@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, TypeVar
 
 from coordsvc_client import InvalidRequest
 from coordsvc_client.jax._arguments import duration, whole
+from coordsvc_client.jax._arrays.snapshot import Snapshot
 from coordsvc_client.jax._errors import CheckpointError, Damaged
-from coordsvc_client.jax._runtime import Runtime, spawn
-from coordsvc_client.jax._state import Snapshot
+from coordsvc_client.jax._executor import Runtime, spawn
 
 if TYPE_CHECKING:
-    from coordsvc_client.jax._storage import Storage
+    from coordsvc_client.jax._checkpoint.storage import Storage
 
 _log = logging.getLogger("coordsvc_client.jax")
 _State = TypeVar("_State")
@@ -63,7 +63,9 @@ class Checkpoints:
         if delete_fn is not None and len(self._hooks) < len(given):
             raise InvalidRequest("delete_fn needs the three other functions; add those, or drop it")
         try:
-            import_module("coordsvc_client.jax._storage")  # Now, and not in the middle of a step.
+            import_module(
+                "coordsvc_client.jax._checkpoint.storage"
+            )  # Now, and not in the middle of a step.
         except ModuleNotFoundError as error:
             raise InvalidRequest(
                 f"checkpoints need Orbax ({error}); install coordsvc with its jax extra"
@@ -98,7 +100,7 @@ class Checkpoints:
         )
 
     def _storage(self, runtime: Runtime, seed: int | None = None) -> "Storage":
-        from coordsvc_client.jax._storage import Storage
+        from coordsvc_client.jax._checkpoint.storage import Storage
 
         return Storage(self._directory, self._keep, dict(self._hooks), runtime.call_hook, seed)
 

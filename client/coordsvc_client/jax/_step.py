@@ -8,12 +8,12 @@ import numpy as np
 
 from coordsvc_client import InvalidRequest
 from coordsvc_client.jax._arguments import whole
+from coordsvc_client.jax._arrays.leaves import HostArray
+from coordsvc_client.jax._arrays.summands import Summands
 from coordsvc_client.jax._errors import StepAborted
-from coordsvc_client.jax._leaves import HostArray
-from coordsvc_client.jax._links import Patience
-from coordsvc_client.jax._ring import Disagreement, Ring
-from coordsvc_client.jax._runtime import Runtime, run_now
-from coordsvc_client.jax._sums import Summands
+from coordsvc_client.jax._executor import Runtime, run_now
+from coordsvc_client.jax._mesh.links import Patience
+from coordsvc_client.jax._mesh.ring import Disagreement, Ring
 
 _Tree = TypeVar("_Tree")
 _MAX_SHARDS = 2**32 - 1

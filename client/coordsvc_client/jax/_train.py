@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 
 from coordsvc_client import Client, InvalidRequest, SyncClient
 from coordsvc_client.jax._arguments import duration, own_host, whole
+from coordsvc_client.jax._arrays.snapshot import Snapshot
 from coordsvc_client.jax._checkpoints import Checkpoints
-from coordsvc_client.jax._options import Options
-from coordsvc_client.jax._runtime import AsyncRuntime, Runtime, run_now
-from coordsvc_client.jax._state import Snapshot
+from coordsvc_client.jax._data_parallel.options import Options
+from coordsvc_client.jax._data_parallel.trainer import Trainer
+from coordsvc_client.jax._executor import AsyncRuntime, Runtime, run_now
 from coordsvc_client.jax._step import Step, SyncStep
-from coordsvc_client.jax._trainer import Trainer
 
 _State = TypeVar("_State")
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from grpc import StatusCode
 
-from coordsvc.core.local import RollCall, ThreadedBarrier
+from coordsvc.core.xla_requests import RollCall, ThreadedBarrier
 from coordsvc.server.xla.faults import Fault
 from coordsvc.server.xla.process import Process
 from coordsvc.server.xla.roster import Roster

@@ -4,7 +4,7 @@ import re
 
 from grpc import StatusCode
 
-from coordsvc.core.local import StandingGetKey
+from coordsvc.core.xla_requests import StandingGetKey
 from coordsvc.server.xla.faults import Fault
 from coordsvc.server.xla.process import Process, expect
 from coordsvc_proto import messages as m

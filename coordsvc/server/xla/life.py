@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from grpc import StatusCode
 
-from coordsvc.core.local import SignOff, ThreadedBarrier
+from coordsvc.core.xla_requests import SignOff, ThreadedBarrier
 from coordsvc.server.xla import keys
 from coordsvc.server.xla.faults import Fault
 from coordsvc.server.xla.process import SHUT_DOWN, Process

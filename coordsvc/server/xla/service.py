@@ -8,7 +8,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from coordsvc.server.engine import NotLeading
-from coordsvc.server.office import Office
+from coordsvc.server.leadership import Office
 from coordsvc.server.streams import Context
 from coordsvc.server.xla import barriers, keys, life
 from coordsvc.server.xla.faults import Fault

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from coordsvc_client._address import Address
+from coordsvc_proto.net.address import Address
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from typing import Any
 import grpc
 
 from coordsvc.store.base import StoreError
-from coordsvc_client._address import Address
-from coordsvc_client._credentials import Certificates
-from coordsvc_client._denial import why_denied
 from coordsvc_proto import etcd_pb2 as pb
+from coordsvc_proto.net.address import Address
+from coordsvc_proto.net.credentials import Certificates
+from coordsvc_proto.net.tls_diagnosis import why_denied
 
 _OPTIONS = (
     ("grpc.enable_http_proxy", 0),

@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from coordsvc.core import Write
-from coordsvc.core.records import Record
+from coordsvc.core.persistence.records import Record
 from coordsvc.store.base import Deposed, Store, StoreError
 from coordsvc.store.etcd.cluster import Cluster, Failed
 from coordsvc.store.etcd.election import Election, Term
 from coordsvc.store.etcd.journal import Journal
 from coordsvc.store.rows import net_changes, records_by_job
-from coordsvc_client._address import Address
-from coordsvc_client._credentials import Certificates
+from coordsvc_proto.net.address import Address
+from coordsvc_proto.net.credentials import Certificates
 
 
 class EtcdStore(Store):

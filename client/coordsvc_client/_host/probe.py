@@ -1,0 +1,141 @@
+"""Reports a task's calls to the chaos run or the test that started it, over a Unix socket.
+
+It is imported only where `COORDSVC_PROBE` names that socket. The two ends exchange a line of JSON,
+and then the probe sends frames: `HEADER`, and a protobuf body. Users' bytes go as digests.
+"""
+
+import itertools
+import json
+import os
+import socket
+import struct
+import threading
+import time
+import weakref
+import zlib
+from contextlib import suppress
+from dataclasses import replace
+from enum import IntEnum
+
+from coordsvc_client._errors import InvalidRequest
+from coordsvc_client._host.tracing import Answered, watch
+from coordsvc_client._session.caller import Caller
+from coordsvc_proto import messages as m
+from coordsvc_proto import wire
+
+VERSION = 1
+HEADER = struct.Struct("!BdQ?I")
+"""The kind, the monotonic time, a call's number, whether it waits for `GO`, and the body's size."""
+GO = struct.Struct("!Q?")
+"""A call's number, and whether this is for its answer."""
+DIGEST = struct.Struct("!II")
+"""A size and a CRC."""
+GATED = m.BeginLoop | m.Barrier | m.SetupBarrier | m.SideBarrier
+
+_open: "weakref.WeakSet[Probe]" = weakref.WeakSet()
+
+
+class Frame(IntEnum):
+    CONNECTED = 0
+    ASKED = 1
+    ANSWERED = 2
+    CANCELLED = 3
+    DISCONNECTED = 4
+
+
+class Probe:
+    def __init__(self, path: str, hello: m.Hello, address: str, signal: int | None) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.setblocking(True)  # Whatever default timeout the program has set.
+        self._numbers = itertools.count(1)
+        # Reentrant, since a signal handler may call in while its own thread is inside.
+        self._sending, self._at_gate = threading.RLock(), threading.RLock()
+        _open.add(self)
+        greeting = {"version": VERSION, "job": hello.job, "task": hello.task_id}
+        greeting |= {"launch_id": hello.launch_id, "address": address, "signal": signal}
+        try:
+            self._socket.connect(path)
+            self._socket.sendall(json.dumps(greeting).encode() + b"\n")
+            with self._socket.makefile("rb") as lines:
+                reply = json.loads(lines.readline())
+        except (OSError, ValueError):
+            reply = {"refusal": f"nothing answers at COORDSVC_PROBE ({path}); unset that variable"}
+        if reply["refusal"]:
+            self.close()
+            raise InvalidRequest(reply["refusal"])
+        self._gated: bool = reply["gated"]
+
+    def attach(self, caller: Caller) -> None:
+        """Once it has connected."""
+        assert caller.session.welcome is not None
+        self._send(Frame.CONNECTED, caller.session.welcome.incarnation)
+        watch(caller, self)
+
+    def asked(self, request: m.Request) -> Answered:
+        number, gated = next(self._numbers), self._gated and isinstance(request, GATED)
+        self._send(Frame.ASKED, number, m.Call(number, _brief_request(request)), gated)
+
+        def answered(answer: m.Answer | None) -> None:
+            if answer is None:
+                self._send(Frame.CANCELLED, number)
+            else:
+                body = m.ServerFrame((), (), _brief_answer(answer))
+                self._send(Frame.ANSWERED, number, body, gated)
+
+        return answered
+
+    def disconnected(self) -> None:
+        self._send(Frame.DISCONNECTED, 0)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _send(self, kind: Frame, number: int, value: object = None, gated: bool = False) -> None:
+        body = b"" if value is None else wire.serialize(value)
+        if not gated:
+            self._write(kind, number, body, gated)
+            return
+        # It blocks an event loop too: a wait that could be cancelled would be a new way to fail.
+        with self._at_gate, suppress(OSError):
+            self._write(kind, number, body, gated)
+            go = GO.pack(number, kind is Frame.ANSWERED)
+            while self._socket.recv(GO.size, socket.MSG_WAITALL) not in (go, b""):
+                pass  # For an earlier wait, which a signal handler ended with an exception.
+
+    def _write(self, kind: Frame, number: int, body: bytes, gated: bool) -> None:
+        with self._sending, suppress(OSError):
+            header = HEADER.pack(kind, time.monotonic(), number, gated, len(body))
+            self._socket.sendall(header + body, getattr(socket, "MSG_NOSIGNAL", 0))
+
+
+def _digest(data: bytes) -> bytes:
+    return data and DIGEST.pack(len(data), zlib.crc32(data))
+
+
+def _digests(by_task: dict[int, bytes]) -> dict[int, bytes]:
+    return {task_id: _digest(data) for task_id, data in by_task.items()}
+
+
+def _brief_request(request: m.Request) -> m.Request:
+    if isinstance(request, m.Barrier | m.SetupBarrier | m.SideBarrier) and request.payload:
+        return replace(request, payload=_digest(request.payload))
+    if isinstance(request, m.SetKey):
+        return replace(request, value=_digest(request.value))
+    return request
+
+
+def _brief_answer(answer: m.Answer) -> m.Answer:
+    if isinstance(answer, m.Released):
+        return replace(answer, payloads=_digests(answer.payloads))
+    if isinstance(answer, m.RoundStarted):
+        return replace(answer, metadata=_digests(answer.metadata))
+    return answer if isinstance(answer, m.Error) else m.Done()
+
+
+def _after_fork_in_child() -> None:
+    """The socket's end is how a death is seen, so a data loader must not keep it open."""
+    for probe in list(_open):
+        probe.close()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)

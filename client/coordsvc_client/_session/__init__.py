@@ -1,0 +1,1 @@
+"""The protocol's state, and the stream that carries it."""

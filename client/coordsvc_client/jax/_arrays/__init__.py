@@ -1,0 +1,1 @@
+"""Pytrees to host bytes and back, shard by shard."""

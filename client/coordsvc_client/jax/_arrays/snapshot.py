@@ -1,0 +1,188 @@
+"""The state between two steps."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from itertools import takewhile, zip_longest
+from typing import Any
+
+import jax
+import numpy as np
+
+from coordsvc_client import InvalidRequest
+from coordsvc_client.jax._arrays.leaves import (
+    HostArray,
+    Leaf,
+    describe_leaf,
+    empty,
+    from_host,
+    is_possible,
+    python_value,
+)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Holds leaves and no containers, so an attempt that changes a dict in place spoils nothing."""
+
+    step: int
+    """The step that is to be run on it."""
+    structure: Any
+    values: list[Any]
+
+    @classmethod
+    def of(cls, state: Any, step: int) -> "Snapshot":
+        values, structure = jax.tree.flatten(state)
+        return cls(step, structure, values)
+
+    def tree(self) -> Any:
+        return self.structure.unflatten([_map_numpy(_writable, each) for each in self.values])
+
+    def lend(self) -> Any:
+        """The state for `step_fn`, in which NumPy's arrays are as immutable as JAX's."""
+        return self.structure.unflatten([_map_numpy(_read_only, each) for each in self.values])
+
+    def names(self) -> list[str]:
+        return leaf_names(self.structure.unflatten(self.values))
+
+    def leaves(self) -> list[Leaf]:
+        return [describe_leaf(*each) for each in zip(self.names(), self.values, strict=True)]
+
+    def deleted_leaf(self) -> str | None:
+        for index, value in enumerate(self.values):
+            if isinstance(value, jax.Array) and value.is_deleted():
+                return self.names()[index]
+        return None
+
+    def succeeded_by(self, state: Any) -> "Snapshot":
+        """Checks what `step_fn` has returned."""
+        self.check_not_donated()
+        new = Snapshot.of(state, self.step + 1)
+        if (name := new.deleted_leaf()) is not None:
+            raise InvalidRequest(
+                f"step_fn returned a deleted array as the leaf {name!r}; "
+                "return the result of the call that it was donated to"
+            )
+        if new.structure != self.structure and self.structure in new.structure.children():
+            raise InvalidRequest(
+                f"step_fn returned a {type(state).__name__} with the state in it; return the next "
+                "state alone, and give metrics to client.report"
+            )
+        if new.structure != self.structure or _types(new.values) != _types(self.values):
+            # Found now, and not when the first restarted worker fails to take this state in.
+            check_fit(
+                new.leaves(), "what step_fn returned", self.leaves(), "the state it was given"
+            )
+        if new.structure != self.structure:
+            raise InvalidRequest(
+                "step_fn has changed a container's type or a static field of the state, which "
+                "neither a joiner nor a checkpoint would get; keep whatever changes in a leaf. "
+                + _first_difference(str(self.structure), str(new.structure))
+            )
+        return new
+
+    def check_not_donated(self) -> None:
+        if (name := self.deleted_leaf()) is not None:
+            raise InvalidRequest(
+                f"step_fn has donated or deleted the leaf {name!r} of its state, which must stay "
+                "whole until every member has finished the step; take the state out of "
+                "donate_argnums (gradients and batches may stay in it)"
+            )
+
+    def replaced(
+        self, step: int, leaves: Sequence[Leaf], origin: str, read: Callable[[int], HostArray]
+    ) -> "Snapshot":
+        """Another state of this structure, on this one's devices, taken in a leaf at a time."""
+        check_fit(leaves, origin, self.leaves(), "this worker's state")
+        values = []
+        for index, (leaf, like) in enumerate(zip(leaves, self.values, strict=True)):
+            if leaf.kind == "python":
+                values.append(python_value(leaf))
+                continue
+            data = read(index) if leaf.has_data else empty(leaf.shape, leaf.dtype)
+            # Waiting lets go of the host's copy, so that they do not pile up.
+            values.append(jax.block_until_ready(from_host(leaf, data, like)))
+        return Snapshot(step, self.structure, values)
+
+
+def leaf_names(tree: Any) -> list[str]:
+    """Such as params.dense.0.kernel. Checkpoints hold these, so they do not rest on JAX's reprs."""
+
+    def part(key: Any) -> str:
+        return str(
+            next((getattr(key, at) for at in ("key", "name", "idx") if hasattr(key, at)), key)
+        )
+
+    paths = (path for path, _ in jax.tree_util.tree_flatten_with_path(tree)[0])
+    return [".".join(map(part, path)) or "root" for path in paths]
+
+
+def check_fit(theirs: Sequence[Leaf], origin: str, ours: Sequence[Leaf], home: str) -> None:
+    their_names, our_names = ({leaf.name for leaf in each} for each in (theirs, ours))
+    for their, our in zip_longest(theirs, ours):
+        if their and their.name not in our_names:
+            problem = f"{origin} has the leaf {their.name!r}, and {home} has not"
+        elif our and our.name not in their_names:
+            problem = f"{home} has the leaf {our.name!r}, and {origin} has not"
+        elif not (their and our) or their.name != our.name:
+            problem = (
+                f"the leaf {(their or our).name!r} is at different places in {origin} and {home}"
+            )
+        elif not their.fits(our):
+            problem = f"the leaf {our.name!r} is {their} in {origin}, but {our} in {home}"
+        else:
+            continue
+        raise InvalidRequest(
+            f"{problem}; the state must have one structure, with the same shapes and dtypes, "
+            "on every worker and at every step"
+        )
+
+
+def leaves_to_json(leaves: Sequence[Leaf]) -> list[dict[str, Any]]:
+    return [asdict(leaf) for leaf in leaves]
+
+
+def leaves_from_json(entries: object) -> list[Leaf]:
+    """Raises `ValueError` for anything that `leaves_to_json` could not have written."""
+    if not isinstance(entries, list):
+        raise ValueError("the leaves are not a list")
+    return [_leaf_from_json(index, each) for index, each in enumerate(entries)]
+
+
+def _leaf_from_json(index: int, entry: object) -> Leaf:
+    match entry:
+        case {
+            "name": str(name),
+            "kind": str(kind),
+            "dtype": str(dtype),
+            "shape": list(shape),
+            "detail": str(detail),
+        } if all(type(size) is int and size >= 0 for size in shape):
+            if is_possible(leaf := Leaf(name, kind, dtype, tuple(shape), detail)):
+                return leaf
+    raise ValueError(f"leaf number {index} describes no value that a state can hold")
+
+
+def _first_difference(before: str, after: str) -> str:
+    same = takewhile(lambda pair: pair[0] == pair[1], zip(before, after, strict=False))
+    start = max(0, len(list(same)) - 60)
+    return f"It was ...{before[start:][:120]}..., and is now ...{after[start:][:120]}..."
+
+
+def _types(values: Sequence[Any]) -> list[tuple[Any, ...]]:
+    return [(type(v), getattr(v, "shape", None), getattr(v, "dtype", None)) for v in values]
+
+
+def _map_numpy(change: Callable[[HostArray], HostArray], value: Any) -> Any:
+    return change(value) if isinstance(value, np.ndarray) else value
+
+
+def _read_only(array: HostArray) -> HostArray:
+    if not array.flags.writeable:
+        return array
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def _writable(array: HostArray) -> HostArray:
+    return array if array.flags.writeable else array.copy()

@@ -1,0 +1,1 @@
+"""The protocol of `train`: a state machine with no I/O, and its driver."""

@@ -1,0 +1,1 @@
+"""Direct connections between workers, and what travels over them."""

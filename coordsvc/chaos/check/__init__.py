@@ -1,0 +1,1 @@
+"""Judges a history against the guarantees."""

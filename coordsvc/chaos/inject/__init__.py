@@ -1,0 +1,1 @@
+"""Faults, and the processes and links that they strike."""

@@ -1,0 +1,1 @@
+"""The history of a run, and how it is recorded and stored."""

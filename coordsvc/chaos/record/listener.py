@@ -1,0 +1,164 @@
+"""The far end of the workers' probes: it fills a history with their calls."""
+
+import asyncio
+import json
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from coordsvc.chaos.clock import Clock
+from coordsvc.chaos.record.history import History, Operation
+from coordsvc.chaos.record.recorder import Recorder
+from coordsvc_client._host.probe import DIGEST, GO, HEADER, VERSION, Frame
+from coordsvc_proto import messages as m
+from coordsvc_proto import wire
+
+_LONGEST_DIRECTORY = 64  # A Unix socket's whole path must fit in about 100 bytes.
+_KEY_OVERHEAD = 1024
+_COPIES_OF_A_VALUE = 3  # In the core, on its way to the store, and in the store's cache.
+
+
+@dataclass
+class Connection:
+    """One `connect` of a worker."""
+
+    job: str
+    task: int
+    launch_id: str
+    address: str
+    signal: int | None
+    """The one that it takes as a preemption notice."""
+    incarnation: int = 0
+    closed: bool = False
+    done: bool = False
+    open_calls: dict[int, tuple[Operation, m.Request]] = field(default_factory=dict)
+
+    @property
+    def in_job(self) -> bool:
+        return bool(self.incarnation) and not self.closed
+
+
+@dataclass(eq=False)
+class Stop:
+    """A worker that stands still at a barrier, until `go` is called."""
+
+    operation: Operation
+    answered: bool
+    go: Callable[[], None]
+
+
+class Listener:
+    def __init__(
+        self,
+        history: History,
+        clock: Clock,
+        admit: Callable[[Connection], str | None],
+        on_stop: Callable[[Stop], None] | None = None,
+    ) -> None:
+        """`admit` may give a reason to refuse. Without `on_stop`, workers never wait for us."""
+        self._history = history
+        self._clock = clock
+        self._admit = admit
+        self._on_stop = on_stop
+        self._frame_time = 0.0
+        self._readers: set[asyncio.Task[Any]] = set()
+
+    async def start(self, directory: Path) -> None:
+        self.environment = {"COORDSVC_PROBE": (path := str(directory / "probe"))}
+        """What makes a worker report here."""
+        self._server = await asyncio.start_unix_server(self._serve, path, backlog=4096)
+
+    async def close(self) -> None:
+        """After the workers' deaths, so that their last words are read."""
+        self._server.close()
+        if self._readers:
+            # A worker's child that has moved to a process group of its own may live on.
+            _, left = await asyncio.wait(self._readers, timeout=5)
+            for reader in left:
+                reader.cancel()
+            await asyncio.gather(*left, return_exceptions=True)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        self._readers.add(task)
+        try:
+            if connection := self._greet(await reader.readuntil(), writer):
+                await self._record(connection, reader, writer)
+        except (asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
+            pass
+        finally:
+            writer.close()
+            self._readers.discard(task)
+
+    def _greet(self, line: bytes, writer: asyncio.StreamWriter) -> Connection | None:
+        greeting, connection = json.loads(line), None
+        if greeting.pop("version") == VERSION:
+            refusal = self._admit(connection := Connection(**greeting))
+        else:
+            refusal = "this worker and its chaos test use different releases of coordsvc; use one"
+        reply = {"refusal": refusal, "gated": self._on_stop is not None}
+        writer.write(json.dumps(reply).encode() + b"\n")
+        return None if refusal else connection
+
+    async def _record(
+        self, connection: Connection, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        recorder = None
+        try:
+            while True:
+                kind, time, number, gated, size = HEADER.unpack(
+                    await reader.readexactly(HEADER.size)
+                )
+                body = await reader.readexactly(size)
+                self._frame_time = time - self._clock.origin
+                if recorder is None:
+                    connection.incarnation = number
+                    sink = self._history.operations.append
+                    recorder = Recorder(connection.task, number, lambda: self._frame_time, sink)
+                elif kind == Frame.DISCONNECTED:
+                    recorder.disconnected()
+                else:
+                    operation = self._take_call(connection, recorder, kind, number, body)
+                    if gated and self._on_stop is not None:
+                        answered = kind != Frame.ASKED
+                        go = partial(_send, writer, GO.pack(number, answered))
+                        self._on_stop(Stop(operation, answered, go))
+        finally:
+            connection.closed = True
+            if recorder is not None:
+                self._frame_time = self._clock()
+                recorder.exited()
+
+    def _take_call(
+        self, connection: Connection, recorder: Recorder, kind: int, number: int, body: bytes
+    ) -> Operation:
+        if kind == Frame.ASKED:
+            request = wire.parse(m.Call, body).request
+            connection.open_calls[number] = (operation := recorder.begin(request), request)
+            if isinstance(request, m.SetKey | m.IncrementKey):
+                value = getattr(request, "value", b"")
+                size = DIGEST.unpack(value)[0] if value else 0
+                self._history.memory_allowance += _KEY_OVERHEAD + size * _COPIES_OF_A_VALUE
+            return operation
+        operation, request = connection.open_calls.pop(number)
+        answer = wire.parse(m.ServerFrame, body).body if kind == Frame.ANSWERED else None
+        assert not isinstance(answer, m.Welcome | m.Goodbye)
+        recorder.end(operation, request, answer)
+        connection.done |= operation.left_as_done
+        return operation
+
+
+def private_directory() -> Path:
+    """One that can hold the socket."""
+    parent = tempfile.gettempdir()
+    short = len(parent.encode()) <= _LONGEST_DIRECTORY
+    return Path(tempfile.mkdtemp(prefix="coordsvc-", dir=parent if short else "/tmp"))
+
+
+def _send(writer: asyncio.StreamWriter, data: bytes) -> None:
+    if not writer.is_closing():
+        writer.write(data)

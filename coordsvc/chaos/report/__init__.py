@@ -1,0 +1,1 @@
+"""Shows a history: its figures and its timeline."""

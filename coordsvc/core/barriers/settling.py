@@ -1,0 +1,185 @@
+"""All of one job's barriers, and the one pass that settles them after each event."""
+
+from collections.abc import Callable, Iterator
+
+from coordsvc.core.barriers.base import Context, Gathering, describe_groups
+from coordsvc.core.barriers.begin_loop import BeginLoopBarrier
+from coordsvc.core.barriers.in_round import InRoundBarriers
+from coordsvc.core.barriers.quorum import QuorumGathering
+from coordsvc.core.barriers.roll_calls import RollCalls
+from coordsvc.core.barriers.setup import SetupBarriers
+from coordsvc.core.barriers.side import SideBarriers
+from coordsvc.core.barriers.watches import DepartureWatches
+from coordsvc.core.jobs.client import Client, OpenCall
+from coordsvc.core.jobs.ledger import Ledger
+from coordsvc.core.jobs.roster import Roster
+from coordsvc.core.persistence.records import Presence
+from coordsvc.core.world import Scope
+from coordsvc.core.xla_requests import RollCall, ThreadedBarrier
+from coordsvc_proto.checks import Invalid
+from coordsvc_proto.messages import (
+    Barrier,
+    BeginLoop,
+    Error,
+    ErrorCode,
+    Request,
+    SetupBarrier,
+    SideBarrier,
+    WaitDeparture,
+)
+from coordsvc_proto.taskset import NO_TASKS, TaskSet
+
+BarrierRequest = BeginLoop | Barrier | SetupBarrier | SideBarrier | WaitDeparture
+
+
+class Barriers:
+    def __init__(self, scope: Scope, roster: Roster, ledger: Ledger) -> None:
+        self._context = Context(scope, roster, ledger, self.drop_out)
+        self.in_round = InRoundBarriers(self._context)
+        self.side = SideBarriers(self._context)
+        self.setup = SetupBarriers(self._context)
+        self.roll_calls = RollCalls(self._context)
+        self._departures = DepartureWatches(self._context)
+        self.begin_loop = BeginLoopBarrier(self._context)
+
+    def take_routine(self, calls: list[OpenCall], request: Request) -> list[OpenCall]:
+        """A short cut for most arrivals of a healthy job. Returns the calls that it has left."""
+        routine, others = [], []
+        for call in calls:
+            client = call.client
+            if client.synced_since is None or client.wait is not None or client.notified:
+                others.append(call)
+            else:
+                routine.append(call)
+        if routine and isinstance(request, Barrier) and self.in_round.is_routine(request):
+            self.in_round.arrive_together(routine, request)
+        elif routine and isinstance(request, BeginLoop):
+            self.begin_loop.arrive_together(routine, request)
+        else:
+            return calls
+        return others
+
+    def arrive(self, call: OpenCall, request: BarrierRequest) -> None:
+        client = call.client
+        if client.is_observer:
+            raise Invalid("an observer is in no barrier; connect with a task id")
+        if isinstance(request, SideBarrier):
+            self.side.arrive(call, request)
+        elif isinstance(request, WaitDeparture):
+            self._departures.arrive(call, request)
+        elif isinstance(request, ThreadedBarrier | RollCall):
+            self._arrive_threaded(call, request)
+        elif client.wait is not None:
+            raise Invalid(
+                f"{client} already waits at a barrier; await that call first, "
+                "or use a side barrier for background work"
+            )
+        elif isinstance(request, Barrier):
+            self.in_round.arrive(call, request)
+        elif isinstance(request, BeginLoop):
+            self.begin_loop.arrive(call, request)
+        elif client.admitting_call:
+            raise Invalid(f"{client} is past its first begin_loop; send a Barrier instead")
+        else:
+            self.setup.arrive(call, request)
+
+    def drop_out(self, client: Client, because: str) -> None:
+        if (synced_since := client.synced_since) is None:
+            return
+        scope, roster = self._context.scope, self._context.roster
+        roster.drop(client, because)
+        if client.presence is Presence.PRESENT:  # Its loss or leaving has had its own line.
+            text = f"{client} is out of round {roster.round.number}, because {because}"
+            scope.log("dropped_out", text, client.id)
+        self.in_round.on_drop(client)
+        self.begin_loop.on_drop(client)
+        self.side.on_drop(client, synced_since)
+        if roster.cold:
+            self.roll_calls.recount()
+        else:
+            self.roll_calls.on_change(client)
+        self._departures.on_drop(synced_since)
+
+    def on_grace_end(self, client: Client) -> None:
+        for call in client.calls.values():
+            if isinstance(call.place, Gathering):
+                call.place.touch()
+
+    def settle(self, job_is_complete: Callable[[], bool]) -> None:
+        roster, unsettled = self._context.roster, self._context.unsettled
+        while unsettled:
+            gathering, _ = unsettled.popitem()
+            if isinstance(gathering, QuorumGathering) and job_is_complete():
+                continue  # Latecomers must not start a job that is about to finish.
+            number = roster.round.number
+            gathering.settle()
+            if roster.round.number != number:
+                self.in_round.on_round_start()
+                self.roll_calls.recount()
+                self._carry_into_round()
+                self.setup.on_round_start()
+        self._departures.settle()
+        if self._deadlocked():
+            self._fail_on_mismatch()
+            self.settle(job_is_complete)
+
+    def gatherings(self) -> Iterator[Gathering]:
+        """Those that somebody waits at."""
+        uses = (self.setup.open.values(), self.in_round.open.values(), self.side.open.values())
+        for group in ([self.begin_loop], *uses, self.roll_calls.open.values()):
+            yield from (gathering for gathering in group if gathering.waits)
+
+    def _arrive_threaded(self, call: OpenCall, request: ThreadedBarrier | RollCall) -> None:
+        self._context.ledger.check_room_to_wait(call.client)
+        call.threaded = True
+        if isinstance(request, RollCall):
+            self.roll_calls.arrive(call, request)
+        elif call.client.admitting_call:
+            number = self._context.roster.round.number
+            in_round = Barrier(number, request.name, request.tasks, timeout=request.timeout)
+            self.in_round.arrive(call, in_round)
+        else:
+            self.setup.arrive(call, request)
+
+    def _carry_into_round(self) -> None:
+        """Threads that wait in set-up follow their task, since their peers will arrive there."""
+        context = self._context
+        for (name, tasks, _), use in list(self.setup.open.items()):
+            for call in [each for each in use.waits.values() if each.client.synced]:
+                now = context.scope.world.now
+                left = None if call.timer is None else max(call.timer.deadline - now, 0.0)
+                context.ledger.withdraw(call)
+                try:
+                    self._arrive_threaded(call, ThreadedBarrier(name, tasks, timeout=left))
+                except Invalid as invalid:
+                    context.ledger.reply([call], Error(ErrorCode.INVALID_REQUEST, str(invalid)))
+
+    def _deadlocked(self) -> bool:
+        # Losing a task that is in its grace period might yet release the others.
+        roster, waiting = self._context.roster, self.in_round.waiting
+        return (
+            waiting > 0
+            and waiting + len(self.begin_loop.synced_waits) == len(roster.synced)
+            and not roster.any_in_grace(roster.synced)
+        )
+
+    def _fail_on_mismatch(self) -> None:
+        places = [
+            (name, f"{name!r} (for {tasks})" if tasks else repr(name), use.waits)
+            for (name, tasks), use in self.in_round.open.items()
+        ]
+        if self.begin_loop.synced_waits:
+            places.append(("begin_loop", "'begin_loop'", self.begin_loop.synced_waits))
+        waiting: dict[str, TaskSet] = {}
+        for name, _, waits in places:
+            waiting[name] = waiting.get(name, NO_TASKS) | TaskSet.of(waits)
+        groups = describe_groups([(label, TaskSet.of(waits)) for _, label, waits in places])
+        error = Error(
+            ErrorCode.BARRIER_MISMATCH,
+            f"every synced task waits, and no barrier can release: {groups}; "
+            "make every task call the same barriers in the same order",
+            waiting=waiting,
+        )
+        self._context.scope.log("barrier_mismatch", error.message, warning=True)
+        calls = [call for _, _, waits in places for call in waits.values()]
+        self._context.ledger.answer(calls, error, void_if_lost=True)

@@ -1,0 +1,1 @@
+"""A job: its clients, their calls, its keys and its reports."""

@@ -1,0 +1,124 @@
+"""Takes each call of a connected client to the part of the job that answers it."""
+
+from coordsvc.core.jobs.client import OpenCall, Refusal
+from coordsvc.core.jobs.job import CANCELLED_ITS_WAIT, Job
+from coordsvc.core.jobs.reports import Reports
+from coordsvc.core.status import job_status
+from coordsvc.core.xla_requests import SignOff, StandingGetKey
+from coordsvc_proto import limits
+from coordsvc_proto import messages as m
+from coordsvc_proto.checks import Invalid
+
+_CANCELLED = m.Error(m.ErrorCode.CANCELLED, "the caller cancelled this wait")
+
+
+def carry_out(job: Job, calls: list[OpenCall], request: m.Request) -> None:
+    """They are new, from different clients, and more than one only if they are `Arrivals`."""
+    if not job.over:
+        calls = job.barriers.take_routine(calls, request)
+    for call in calls:
+        try:
+            _dispatch(job, call, request)
+        except Refusal as refused:
+            job.ledger.reply([call], refused.error)
+        except Invalid as invalid:
+            job.ledger.reply([call], m.Error(m.ErrorCode.INVALID_REQUEST, str(invalid)))
+
+
+def _dispatch(job: Job, call: OpenCall, request: m.Request) -> None:
+    match request:
+        case m.Barrier() | m.BeginLoop() | m.SetupBarrier() | m.SideBarrier() | m.WaitDeparture():
+            # A finished job is cold, so a watch for departures has its answer at once.
+            if job.over and not isinstance(request, m.WaitDeparture):
+                raise Refusal(job.end_error())
+            job.barriers.arrive(call, request)
+        case m.SetKey() | m.GetKey() | m.ListKeys() | m.DeleteKey() | m.IncrementKey():
+            _use_keys(job, call, request)
+        case m.Report():
+            _report(job, call, request)
+        case m.GetStatus():
+            job.ledger.reply([call], job_status(job))
+        case SignOff():
+            call.client.signed_off = True
+            job.ledger.keep_only(call.client, ())  # Its other threads no longer wait.
+            job.barriers.roll_calls.on_change(call.client)
+            _drop_out(job, call, "it is about to exit")
+        case m.DropOut():
+            _drop_out(job, call, "it withdrew from the round")
+        case m.Cancel():
+            _cancel(job, call, request)
+        case m.NotifyPreemption():
+            _notify(job, call)
+        case m.Abort():
+            job.fail(f"{call.client} aborted it: {request.reason}")
+            raise Refusal(job.end_error())  # Reaches the caller only if the job had finished.
+        case m.WaitFinished():
+            _wait_finished(job, call)
+        case m.Leave():
+            job.leave(call.client, request)
+
+
+def _use_keys(
+    job: Job,
+    call: OpenCall,
+    request: m.SetKey | m.GetKey | m.ListKeys | m.DeleteKey | m.IncrementKey,
+) -> None:
+    match request:
+        case m.SetKey():
+            job.keys.set(call, request)
+        case m.GetKey():
+            if job.over and request.wait and request.key not in job.keys:
+                raise Refusal(job.end_error())
+            call.standing = isinstance(request, StandingGetKey)
+            job.keys.get(call, request)
+        case m.ListKeys():
+            job.keys.list(call, request)
+        case m.DeleteKey():
+            job.keys.delete(call, request)
+        case m.IncrementKey():
+            job.keys.increment(call, request)
+
+
+def _report(job: Job, call: OpenCall, request: m.Report) -> None:
+    client = call.client
+    if call.id > client.last_report_call:
+        client.last_report_call = call.id
+        client.reports = client.reports or Reports()
+        sharers = max(len(job.roster.clients), job.roster.sizes.num_tasks)
+        for sample in request.samples:
+            client.reports.add(sample, limits.MAX_JOB_HISTORY_VALUES // sharers)
+    job.ledger.reply([call], m.Done())
+
+
+def _drop_out(job: Job, call: OpenCall, because: str) -> None:
+    if call.id > call.client.admitting_call:
+        job.barriers.drop_out(call.client, because)
+    job.ledger.reply([call], m.Done())
+
+
+def _cancel(job: Job, call: OpenCall, request: m.Cancel) -> None:
+    if (target := call.client.calls.get(request.call_id)) is not None:
+        job.ledger.answer([target], _CANCELLED)
+    if request.drop_out:
+        _drop_out(job, call, CANCELLED_ITS_WAIT)
+    else:
+        job.ledger.reply([call], m.Done())
+
+
+def _notify(job: Job, call: OpenCall) -> None:
+    client = call.client
+    if not client.notified:
+        client.notified = True
+        job.roster.save(client)
+        job.scope.log("preemption_notice", f"{client} has a preemption notice", client.id)
+        job.barriers.begin_loop.on_notice(client)
+    job.ledger.reply([call], m.Done())
+
+
+def _wait_finished(job: Job, call: OpenCall) -> None:
+    if job.over:
+        job.ledger.reply([call], m.Done())
+        return
+    job.ledger.check_room_to_wait(call.client)
+    job.ledger.park(call, job.finish_watchers)
+    job.finish_watchers.calls[call] = None

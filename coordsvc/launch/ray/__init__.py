@@ -1,0 +1,1 @@
+"""Runs workers on a Ray cluster. This file does not import Ray, which is an extra."""

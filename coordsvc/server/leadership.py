@@ -1,0 +1,71 @@
+"""A coordinator's terms of office: it leads while the store is its own, and else stands by."""
+
+import asyncio
+import logging
+
+from coordsvc.core import Census, Timing
+from coordsvc.server.engine import Engine, NotLeading
+from coordsvc.server.health import Health
+from coordsvc.server.streams import Streams
+from coordsvc.server.web.metrics import Metrics
+from coordsvc.store import Deposed, Store
+
+_log = logging.getLogger("coordsvc.server")
+
+
+class Office:
+    def __init__(self, timing: Timing, store: Store) -> None:
+        self.streams = Streams()
+        self.health = Health()
+        self.metrics = Metrics(self._census)
+        self._timing = timing
+        self._store = store
+        self._engine: Engine | None = None
+
+    @property
+    def leads(self) -> bool:
+        return self._engine is not None
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise NotLeading
+        return self._engine
+
+    async def take(self) -> None:
+        stored = await self._store.load()
+        engine = Engine(self._timing, self._store, stored, self.streams.deliver, self.metrics)
+        self._engine = engine
+        self.health.set(serving=True)
+        if self._store.elects:
+            _log.info("leading")
+        if stored:
+            _log.info("restored %d %s", len(stored), "job" if len(stored) == 1 else "jobs")
+
+    async def hold(self) -> None:
+        """Until cancelled. Each term starts from the store, and keeps nothing of the last."""
+        while True:
+            try:
+                if self._engine is None:
+                    await self.take()
+                await self._serve_term()
+            except Deposed as cause:
+                _log.warning("no longer leading: %s", cause)
+
+    async def _serve_term(self) -> None:
+        tasks = [asyncio.create_task(each) for each in (self.engine.run(), self._store.watch())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            # The engine goes first, or it would take the closing of the streams for lost tasks.
+            self.engine.stop()
+            self._engine = None
+            self.health.set(serving=False)
+            self.streams.end_all()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _census(self) -> Census | None:
+        return None if self._engine is None else self._engine.census()

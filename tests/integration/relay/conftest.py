@@ -1,0 +1,54 @@
+import signal
+
+import pytest
+
+from tests.integration.access.conftest import pki
+from tests.integration.processes.conftest import (
+    cli,
+    proxy,
+    python,
+    same_start_in_any_order,
+    script,
+    serve,
+)
+from tests.integration.processes.test_protocol import open_stream
+from tests.integration.stores.conftest import etcd, etcd_cluster, service, team
+from tests.integration.stores.team import lasting_address
+from tests.support.harness import Questions
+
+__all__ = ["cli", "open_stream", "pki", "proxy", "python", "same_start_in_any_order", "script"]
+__all__ += ["etcd", "etcd_cluster", "serve", "service", "team"]
+
+_MAIN = "\nimport sys\nfrom coordsvc.cli import main\nsys.exit(main())"
+
+
+class Relay(Questions):
+    """It keeps its address when it is restarted."""
+
+    def __init__(self, start):
+        super().__init__(lasting_address())
+        self._start = start
+        self.start()
+
+    def start(self):
+        self.process = self._start(self.address)
+        self.process.expect("listening on")
+
+    def kill(self):
+        self.process.signal(signal.SIGKILL)
+        assert self.process.wait() == -signal.SIGKILL
+
+
+@pytest.fixture
+def patched_cli(python):
+    """Runs some source in the command's process first."""
+    return lambda source, *words, **variables: python("-c", source + _MAIN, *words, **variables)
+
+
+@pytest.fixture
+def relay(patched_cli):
+    def start(*above, flags=(), patch="", **variables):
+        words = ("relay", "--address", ",".join(each.address for each in above), *flags)
+        return Relay(lambda listen: patched_cli(patch, *words, "--listen", listen, **variables))
+
+    return start

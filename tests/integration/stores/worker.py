@@ -1,0 +1,31 @@
+"""Goes round the loop until it reads a line, and prints what it sees. Any error ends it."""
+
+import json
+import os
+import select
+import sys
+
+import coordsvc_client
+from coordsvc_proto.net import channel
+
+# Without pings, only a standby's word can take it away from a frozen leader.
+channel._OPTIONS = tuple(each for each in channel._OPTIONS if "keepalive" not in each[0])
+
+with coordsvc_client.connect_sync() as client:
+    client.barrier("ready")
+    stopping = False
+    while not stopping:
+        rnd = client.begin_loop()
+        count = client.kv.increment("steps")
+        told_to_stop = bool(select.select([sys.stdin], [], [], 0)[0])
+        done = client.barrier("end_loop", ok=not told_to_stop, payload=os.urandom(4))
+        saved = rnd.side_barrier("saved", payload=os.urandom(4))
+        seen = {
+            "round": [rnd.number, rnd.step],
+            "members": [rnd.members, done.members, saved.members],
+            "payloads": [
+                each.payloads[id_].hex() for each in (done, saved) for id_ in each.members
+            ],
+        }
+        print(json.dumps([seen, count]), flush=True)
+        stopping = bool(done.objected)

@@ -1,0 +1,522 @@
+"""Saving in the background, and resuming."""
+
+import asyncio
+import json
+import os
+import shutil
+import signal
+import threading
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from coordsvc_client import InvalidRequest, JobFinished, Preempted
+from coordsvc_client.jax import CheckpointError, Checkpoints
+from coordsvc_client.jax._arrays.snapshot import Snapshot
+from coordsvc_client.jax._checkpoint import format as _format
+from coordsvc_client.jax._checkpoint import saver
+from coordsvc_client.jax._checkpoint import storage as _storage
+from coordsvc_client.jax._executor import Runtime, spawn
+from tests.integration.training.states import assorted
+from tests.integration.training.team import ZERO, Team, bits, count_shards, counted, task_of, until
+from tests.support.harness import PATIENCE, eventually
+
+
+class Bucket:
+    """Remote storage with no atomic operation at all."""
+
+    def __init__(self, path):
+        self.path = path
+        path.mkdir()
+
+    def upload(self, local_dir, step):
+        shutil.copytree(local_dir, self.path / str(step), dirs_exist_ok=True)
+
+    def upload_half(self, local_dir, step):
+        self.upload(local_dir, step)
+        [copy] = local_dir.iterdir()
+        next((self.path / str(step) / copy.name).rglob("d/*")).write_bytes(b"")
+
+    def steps(self):
+        return sorted(int(each.name) for each in self.path.iterdir())
+
+    def hooks(self, **others):
+        return {
+            "upload_fn": self.upload,
+            "download_fn": lambda local_dir, step: shutil.copytree(
+                self.path / str(step), local_dir, dirs_exist_ok=True
+            ),
+            "list_fn": lambda: [each.name for each in self.path.iterdir()],
+            "delete_fn": lambda step: shutil.rmtree(self.path / str(step)),
+        } | others
+
+
+@pytest.fixture
+def bucket(tmp_path):
+    return Bucket(tmp_path / "bucket")
+
+
+@pytest.fixture
+def local(tmp_path):
+    return tmp_path / "local"
+
+
+def steps_in(directory):
+    return sorted(int(each.name.removeprefix("step-")) for each in directory.glob("step-*"))
+
+
+def save(checkpoints, step, state=None):
+    storage = checkpoints._storage(Runtime())
+    storage.save(
+        step, lambda: Snapshot.of(np.int64(counted(step)) if state is None else state, step)
+    )
+    storage.prune(step, (), ())
+
+
+def recording(ran):
+    async def step_fn(state, step):
+        if step.rank == 0:
+            ran.append(step.index)
+        return await count_shards(state, step)
+
+    return step_fn
+
+
+async def saves_settled(job, count):
+    """Until task 1, which is not the writer, has heard how this many saves of each step ended."""
+
+    async def settled():
+        metrics = (await job.status()).tasks[1].metrics
+        return metrics.get("checkpoint_step", 0) >= count[0] and (
+            metrics.get("checkpoint_failures", 0) >= count[1]
+        )
+
+    await until(settled)
+
+
+@pytest.mark.parametrize("devices", [1, 8])
+async def test_any_pytree_comes_back_exactly(team, local, devices):
+    async def unchanged(state, step):
+        return state
+
+    checkpoints, like = Checkpoints(local), assorted(0, devices)
+    await team(1).run(assorted(7), unchanged, 1, checkpoints=checkpoints)
+    [resumed] = await team(1).run(like, unchanged, 2, checkpoints=checkpoints)
+    restored, step = checkpoints.restore(like)
+    assert bits(resumed) == bits(restored) == bits(assorted(7))
+    assert (step, resumed["sharded"].sharding) == (2, like["sharded"].sharding)
+
+
+def test_a_checkpoint_of_format_1_opens():
+    like = {
+        "w": jnp.zeros((2, 2), "bfloat16"),
+        "key": jax.random.key(0),
+        "n": 0,
+        "none": np.ones(0),
+    }
+    state, step = Checkpoints(Path(__file__).parent / "format-1").restore(like)
+    expected = like | {"w": jnp.eye(2, dtype="bfloat16"), "key": jax.random.key(5), "n": 2**70}
+    assert (bits(state), step) == (bits(expected), 12)
+
+
+@pytest.mark.parametrize("size", [1, 4])
+async def test_a_new_job_resumes_from_the_bucket_with_any_number_of_workers(
+    team, bucket, tmp_path, size
+):
+    await team(2).run(
+        ZERO, count_shards, 5, checkpoints=Checkpoints(tmp_path / "lost", 2, **bucket.hooks())
+    )
+    ran, fetched, download = [], [], bucket.hooks()["download_fn"]
+
+    async def download_fn(local_dir, step):
+        fetched.append((step, asyncio.get_running_loop()))
+        download(local_dir, step)
+
+    checkpoints = Checkpoints(tmp_path / "new", 2, **bucket.hooks(download_fn=download_fn))
+    finals = await team(size).run(ZERO, recording(ran), 7, checkpoints=checkpoints)
+    assert (finals, ran) == ([counted(7)] * size, [5, 6])
+    assert fetched == [(5, asyncio.get_running_loop())]
+
+
+async def test_running_a_finished_run_again_trains_nothing(team, local):
+    save(Checkpoints(local), 3)
+    first, second = team(2).start_all(ZERO, print, 3, checkpoints=Checkpoints(local))
+    assert await first == counted(3)
+    with pytest.raises(JobFinished):
+        await second
+    assert len(list(local.glob("step-3/*"))) == 1
+
+
+async def test_a_joiner_of_a_running_job_touches_no_checkpoint(team, local, bucket):
+    job, joiners, asked = team(1, max_tasks=2), [], []
+    watched = Checkpoints(local, **bucket.hooks(list_fn=lambda: asked.append(1) or []))
+
+    async def step_fn(state, step):
+        if step.index == 1:
+            joiners.append(job.start(1, ZERO, step_fn, 3, checkpoints=watched))
+            await job.until_waiting(1)
+        return await count_shards(state, step)
+
+    await job.run(ZERO, step_fn, 3, checkpoints=Checkpoints(local))
+    assert (await joiners[0], asked) == (counted(3), [])
+
+
+@pytest.mark.parametrize("kind", ["blocking", "async"])
+async def test_a_slow_upload_stalls_no_step_and_queues_nothing(team, local, kind):
+    job, release, uploads = team(2), threading.Event(), []
+
+    def upload(local_dir, step):
+        uploads.append(step)
+        assert release.wait(PATIENCE)
+
+    async def upload_async(local_dir, step):
+        await asyncio.to_thread(upload, local_dir, step)
+
+    async def step_fn(state, step):
+        if step.index == 20 and step.rank == 0:
+            await until(lambda: uploads)
+            assert (uploads, steps_in(local)) == ([2], [])
+            release.set()
+            await saves_settled(job, (2, 0))
+        return await count_shards(state, step)
+
+    checkpoints = Checkpoints(local, 2, 9, upload if kind == "blocking" else upload_async)
+    await job.run(ZERO, step_fn, 22, checkpoints=checkpoints)
+    assert steps_in(local) == sorted(uploads) == [2, 21, 22], "the save that was owed comes at once"
+
+
+async def test_a_failed_upload_is_reported_leaves_the_last_in_force_and_is_cleared_away(
+    team, local, bucket, tmp_path, caplog
+):
+    job = team(2)
+
+    def upload(local_dir, step):
+        if step == 2:
+            bucket.upload_half(local_dir, step)
+            raise ConnectionError("reset")
+        bucket.upload(local_dir, step)
+
+    async def step_fn(state, step):
+        if step.rank == 0 and step.index:
+            await saves_settled(job, (1, step.index - 1))
+        if step.rank == 0 and step.index == 2:
+            assert (steps_in(local), bucket.steps(), list(local.glob("drafts/*"))) == (
+                [1],
+                [1, 2],
+                [],
+            )
+            elsewhere = Checkpoints(tmp_path / "elsewhere", **bucket.hooks())
+            assert elsewhere.restore(ZERO) == (counted(1), 1)
+        return await count_shards(state, step)
+
+    await job.run(
+        ZERO, step_fn, 3, checkpoints=Checkpoints(local, 1, **bucket.hooks(upload_fn=upload))
+    )
+    assert steps_in(local) == bucket.steps() == [1, 3]
+    assert "step 2 was not saved: upload_fn raised ConnectionError: reset" in caplog.text
+
+
+async def test_another_member_takes_over_from_a_writer_that_hangs(team, local, caplog):
+    job, release = team(2), threading.Event()
+    hanging = Checkpoints(local, upload_fn=lambda *_: release.wait(PATIENCE * 2), timeout=1)
+    finals = await asyncio.gather(
+        job.start(0, ZERO, count_shards, 2, checkpoints=hanging),
+        job.start(1, ZERO, count_shards, 2, checkpoints=Checkpoints(local)),
+    )
+    assert (finals, steps_in(local)) == ([counted(2)] * 2, [2])
+    assert "step 2 was not saved: it took over 1 s" in caplog.text
+    release.set()
+    await until(lambda: not list(local.glob("drafts/*")))
+
+
+async def test_a_final_upload_is_tried_again_and_its_failure_loses_nothing(
+    team, local, bucket, monkeypatch
+):
+    def with_late_pruners(name, work):
+        return spawn(name, lambda: (time.sleep(0.2 * ("pruner" in name)), work())[1])
+
+    monkeypatch.setattr(saver, "_PAUSES_BEFORE_TRIES", (0, 0, 0))
+    monkeypatch.setattr(saver, "spawn", with_late_pruners)
+    tries = []
+    failing = Checkpoints(local, upload_fn=lambda *_: tries.append(1) or 1 / 0)
+    with pytest.raises(CheckpointError, match=r"of step 2.*ZeroDivisionError.* kept in .*step-2"):
+        await team(1).run(ZERO, count_shards, 2, checkpoints=failing)
+    assert len(tries) == 4
+    mended = Checkpoints(local, **bucket.hooks())
+    assert await team(1).run(ZERO, print, 2, checkpoints=mended) == [counted(2)]
+    assert (bucket.steps(), list(local.glob("*/not-uploaded"))) == ([2], [])
+
+
+def test_an_upload_that_moves_the_files_away_has_failed(local):
+    with pytest.raises(CheckpointError, match="it must leave local_dir as it is"):
+        save(Checkpoints(local, upload_fn=lambda local_dir, step: shutil.rmtree(local_dir)), 1)
+    assert steps_in(local) == []
+
+
+async def test_a_checkpoint_counts_before_the_old_ones_are_deleted(team, local, bucket):
+    job, release = team(2), threading.Event()
+    save(Checkpoints(local, **bucket.hooks()), 1)
+    slow = Checkpoints(
+        local, keep=1, **bucket.hooks(delete_fn=lambda _: release.wait(PATIENCE * 2))
+    )
+    workers = job.start_all(ZERO, count_shards, 2, checkpoints=slow)
+    assert await workers[1] == counted(2)
+    release.set()
+    assert await workers[0] == counted(2)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+async def test_keep_holds_although_an_earlier_save_ends_after_the_final_one(
+    team, local, bucket, size
+):
+    def upload(local_dir, step):
+        eventually(lambda: step == 3 or pruned)
+        bucket.upload(local_dir, step)
+
+    def list_fn():
+        if steps_in(local) == [3]:  # The final save is pruning, and has chosen what to spare.
+            pruned.append(True)
+        return bucket.steps()
+
+    pruned = []
+    checkpoints = Checkpoints(local, 2, 1, **bucket.hooks(upload_fn=upload, list_fn=list_fn))
+    await team(size).run(ZERO, count_shards, 3, checkpoints=checkpoints)
+    assert steps_in(local) == bucket.steps() == [3]
+
+
+async def test_resuming_with_another_seed_is_remarked_on(team, local, caplog):
+    for steps, seed in ((1, 4), (2, 4), (3, 5)):
+        await team(1).run(ZERO, count_shards, steps, seed=seed, checkpoints=Checkpoints(local))
+    assert caplog.messages == ["the checkpoint of step 2 had seed 4, and this run has 5"]
+
+
+@pytest.mark.parametrize("reader", ["restore", "train"])
+async def test_a_reader_goes_on_to_a_later_checkpoint_if_a_writer_deletes_its_own(
+    team, local, monkeypatch, reader
+):
+    checkpoints, read_copy = Checkpoints(local, keep=1), _storage.read_copy
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        save(checkpoints, 2)
+        return read_copy(*arguments)
+
+    save(checkpoints, 1)
+    monkeypatch.setattr(_storage, "read_copy", overtaken)
+    if reader == "restore":
+        assert checkpoints.restore(ZERO) == (counted(2), 2)
+    else:
+        assert await team(2).run(ZERO, count_shards, 3, checkpoints=checkpoints) == [counted(3)] * 2
+
+
+async def test_an_unwritable_directory_is_an_error_before_the_first_step(team, local):
+    local.touch()
+    with pytest.raises(CheckpointError, match=r"cannot write checkpoints in .*Not a directory"):
+        await team(1).run(ZERO, print, 1, checkpoints=Checkpoints(local))
+
+
+def test_keep_counts_only_its_own_checkpoints_and_never_touches_a_later_one(local, bucket):
+    checkpoints = Checkpoints(local, keep=2, **bucket.hooks())
+    for name in ("1/state", "step-2/notes.txt", "drafts/mine"):
+        (local / name).mkdir(parents=True)
+    for step in (2, 3, 4, 5):
+        save(checkpoints, step)
+    assert bucket.steps() == [4, 5]
+    save(Checkpoints(local, keep=1, **bucket.hooks()), 3)  # A zombie.
+    assert bucket.steps() == [3, 4, 5]
+    assert checkpoints.restore(ZERO) == (counted(5), 5)
+    assert all((local / name).exists() for name in ("1/state", "step-2/notes.txt", "drafts/mine"))
+    assert not list(local.glob("step-2/copy-*"))
+
+
+@pytest.mark.parametrize("upload", [True, False])
+def test_the_next_save_clears_what_a_kill_leaves_at_any_point(local, tmp_path, monkeypatch, upload):
+    leavings = []
+
+    def photographed(change):
+        def call(path, *arguments, **options):
+            # What happens inside a draft is all one to the next writer.
+            if "step-" in f"{path} {arguments}" and Path(path).is_relative_to(local):
+                leavings.append(shutil.copytree(local, tmp_path / str(len(leavings))))
+            return change(path, *arguments, **options)
+
+        return call
+
+    storage = Checkpoints(local, keep=1)._storage(Runtime())
+    storage.save(1, lambda: Snapshot.of(np.int64(counted(1)), 1), upload=upload)
+    with monkeypatch.context() as patch:
+        for name in ("mkdir", "rename", "unlink", "rmdir"):
+            patch.setattr(os, name, photographed(getattr(os, name)))
+        storage.save(2, lambda: Snapshot.of(np.int64(counted(2)), 2), upload=upload)
+        storage.prune(2, (), ())
+
+    hollow = {each.name for each in tmp_path.glob("*/step-*") if not list(each.glob("copy-*"))}
+    assert hollow == {"step-1", "step-2"}
+    for left in leavings:
+        checkpoints = Checkpoints(left, keep=2)
+        state, step = checkpoints.restore(ZERO)
+        assert state == counted(step)
+        save(checkpoints, 3)
+        assert (steps_in(left), list(left.glob("drafts/*"))) == ([step, 3], [])
+
+
+def test_a_zombie_s_half_upload_of_the_same_step_spoils_nothing(local, bucket, tmp_path):
+    save(Checkpoints(local, **bucket.hooks()), 5)
+    for _ in range(3):
+        save(Checkpoints(local, **bucket.hooks(upload_fn=bucket.upload_half)), 5)
+    assert Checkpoints(tmp_path / "new", **bucket.hooks()).restore(ZERO) == (counted(5), 5)
+
+
+def test_a_writer_whose_draft_was_cleared_away_publishes_nothing(local, monkeypatch):
+    checkpoints, to_host = Checkpoints(local), _format.to_host
+
+    def overtaken(value):
+        monkeypatch.undo()
+        save(checkpoints, 9)
+        return to_host(value)
+
+    monkeypatch.setattr(_format, "to_host", overtaken)
+    with pytest.raises(FileNotFoundError):
+        save(checkpoints, 5)
+    assert steps_in(local) == [9]
+
+
+DAMAGE = {
+    "a file is missing": lambda copy: next(copy.rglob("d/*")).unlink(),
+    "a file is cut short": lambda copy: next(copy.rglob("d/*")).write_bytes(b"x"),
+    "the manifest is cut short": lambda copy: (copy / "manifest.json").write_text('{"form'),
+    "the manifest is changed": lambda copy: (copy / "manifest.json").write_text(
+        (copy / "manifest.json").read_text().replace("int64", "int32")
+    ),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+async def test_a_damaged_checkpoint_is_passed_over_unless_it_is_the_only_one(
+    team, local, damage, caplog
+):
+    checkpoints, ran = Checkpoints(local), []
+    for step in (2, 4):
+        save(checkpoints, step)
+    DAMAGE[damage](*local.glob("step-4/*"))
+    assert await team(2).run(ZERO, recording(ran), 3, checkpoints=checkpoints) == [counted(3)] * 2
+    assert ran == [2]
+    assert "the checkpoint of step 4 cannot be used" in caplog.text
+    for step in (2, 3):
+        shutil.rmtree(local / f"step-{step}")
+    with pytest.raises(CheckpointError, match="There is no earlier one"):
+        await team(1).run(ZERO, print, 9, checkpoints=checkpoints)
+
+
+async def test_an_unfinished_first_upload_means_a_fresh_start(team, local, bucket, tmp_path):
+    save(Checkpoints(tmp_path / "lost", upload_fn=bucket.upload_half), 1)
+    ran, checkpoints = [], Checkpoints(local, **bucket.hooks())
+    assert await team(3).run(ZERO, recording(ran), 2, checkpoints=checkpoints) == [counted(2)] * 3
+    assert (ran, bucket.steps()) == ([0, 1], [2])
+
+
+@pytest.mark.parametrize(
+    ("hooks", "complaint"),
+    [
+        ({"list_fn": lambda: 1 / 0}, "list_fn raised ZeroDivisionError"),
+        ({"list_fn": lambda: ["latest"]}, "list_fn must return step numbers"),
+        ({"download_fn": lambda *_: 1 / 0}, "download_fn raised ZeroDivisionError"),
+        ({"download_fn": lambda *_: None}, "download_fn put none into local_dir"),
+    ],
+)
+async def test_storage_that_cannot_be_read_never_means_a_fresh_start(
+    team, local, bucket, tmp_path, hooks, complaint
+):
+    save(Checkpoints(tmp_path / "lost", **bucket.hooks()), 1)
+    with pytest.raises(CheckpointError, match=complaint):
+        await team(1).run(ZERO, print, 2, checkpoints=Checkpoints(local, **bucket.hooks(**hooks)))
+
+
+@pytest.mark.parametrize("fault", ["a flipped bit", "a failed download"])
+async def test_a_doubtful_upload_never_means_a_fresh_start(team, local, bucket, tmp_path, fault):
+    save(Checkpoints(tmp_path / "lost", upload_fn=bucket.upload_half), 2)
+    save(Checkpoints(tmp_path / "lost too", upload_fn=bucket.upload), 50)
+    (bucket.path / ".DS_Store").touch()
+    hooks = bucket.hooks()
+    if fault == "a flipped bit":
+        victim = next(bucket.path.glob("50/*/arrays/d/*"))
+        victim.write_bytes(bytes([(data := victim.read_bytes())[0] ^ 1]) + data[1:])
+    else:
+        download = hooks["download_fn"]
+        hooks["download_fn"] = lambda local_dir, step: 1 / (50 - step) and download(local_dir, step)
+    with pytest.raises(CheckpointError, match=r"delete the checkpoints of steps \[50\]"):
+        await team(1).run(ZERO, print, 51, checkpoints=Checkpoints(local, **hooks))
+
+
+async def test_a_newer_format_or_another_model_is_an_error_and_is_left_alone(team, local):
+    checkpoints = Checkpoints(local)
+    for step in (1, 2):
+        save(checkpoints, step)
+    with pytest.raises(InvalidRequest, match=r"'root' is int64\[\] in the checkpoint of step 2"):
+        await team(1).run(np.zeros(3), print, 9, checkpoints=checkpoints)
+    [manifest] = local.glob("step-2/*/manifest.json")
+    manifest.write_text(json.dumps({"format": 2}))
+    with pytest.raises(CheckpointError, match=r"has format 2.*upgrade coordsvc"):
+        await team(1).run(ZERO, print, 9, checkpoints=checkpoints)
+    assert checkpoints.restore(ZERO, 1) == (counted(1), 1)
+    with pytest.raises(CheckpointError, match=r"no usable checkpoint of step 7.*\[2, 1\]"):
+        checkpoints.restore(ZERO, 7)
+
+
+@pytest.mark.parametrize("preempted", [(0,), (0, 1, 2)])
+async def test_a_notice_saves_the_next_step_and_loses_none(team, local, preempted):
+    job, ran, checkpoints = team(3), [], Checkpoints(local)
+
+    async def step_fn(state, step):
+        if task_of(step) == 2:
+            ran.append(step.index)
+        if step.index == 2 and task_of(step) in preempted:
+            job.clients[task_of(step)].notify_preemption()
+        return await count_shards(state, step)
+
+    workers = job.start_all(ZERO, step_fn, 5, checkpoints=checkpoints, max_retries=0)
+    for task_id in preempted:
+        with pytest.raises(Preempted):
+            await workers[task_id]
+    if len(preempted) == 3:
+        assert steps_in(local) == [3]
+        workers = job.start_all(ZERO, step_fn, 5, checkpoints=checkpoints, max_retries=0)
+    assert await asyncio.gather(*workers[1:]) == [counted(5)] * 2
+    assert (ran, steps_in(local)) == ([0, 1, 2, 3, 4], [3, 5])
+
+
+async def test_a_notice_saves_although_too_few_are_left_for_a_round(team, local):
+    job = team(2, min_tasks=2)
+
+    async def step_fn(state, step):
+        if (task_of(step), step.index) == (1, 7):
+            raise ZeroDivisionError
+        return await count_shards(state, step)
+
+    survivor, victim = job.start_all(ZERO, step_fn, 9, checkpoints=Checkpoints(local))
+    await until(victim.done)
+    await job.until_waiting(0)
+    job.clients[0].notify_preemption()
+    with pytest.raises(Preempted):
+        await survivor
+    assert Checkpoints(local).restore(ZERO) == (counted(7), 7)
+
+
+async def test_a_notice_saves_although_the_coordinator_is_dead(serve, local):
+    coordinator = serve()
+    job = Team(coordinator, "job", {"num_tasks": 1})
+
+    async def step_fn(state, step):
+        if step.index == 7:
+            coordinator.process.signal(signal.SIGKILL)
+            coordinator.process.wait()
+            job.clients[0].notify_preemption()
+        return await count_shards(state, step)
+
+    job.start(0, ZERO, step_fn, 9, checkpoints=Checkpoints(local))
+    await until(lambda: steps_in(local) == [7])
+    await job.stop()

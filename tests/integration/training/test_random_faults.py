@@ -1,0 +1,66 @@
+"""Faults at random moments, many a second. COORDSVC_TRAIN_SEEDS sets the number of runs."""
+
+import asyncio
+import os
+import random
+from collections import Counter
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+from coordsvc_client import InvalidRequest, JobFinished, Preempted
+from coordsvc_client.jax import Checkpoints, StepAborted
+from tests.integration.training.team import ZERO, count_shards, counted
+
+STEPS, FAULTS = 60, 30
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("COORDSVC_TRAIN_SEEDS", "4"))))
+async def test_every_step_sees_the_right_state(team, tmp_path, seed):
+    dice = random.Random(seed)
+    size = dice.randint(2, 4)
+    job, lives, fired, wrong = team(size, min_tasks=dice.randint(1, 2)), {}, Counter(), []
+    checkpoints = Checkpoints(tmp_path, every=7, keep=1) if seed % 2 else None
+
+    async def step_fn(state, step):
+        if state != counted(step.index):
+            wrong.append(step.index)
+        if step.index == STEPS - 1 and not striking.done():
+            raise StepAborted("the faults are not over")
+        await asyncio.sleep(dice.uniform(0, 0.004))
+        return await count_shards(state, step)
+
+    async def keep_running(task_id):
+        while True:
+            options = {"checkpoints": checkpoints, "max_retries": 10**6, "step_timeout": 600}
+            life = lives[task_id] = job.start(task_id, ZERO, step_fn, STEPS, **options)
+            await asyncio.wait([life])
+            if not life.cancelled():
+                with suppress(Preempted):
+                    return life.result()
+
+    async def strike():
+        while fired.total() < FAULTS:
+            await asyncio.sleep(dice.expovariate(40))
+            fault = dice.choice(["kill", "drop out", "preempt"])
+            for task_id in dice.sample(range(size), dice.choice([1, 1, 1, size])):
+                if (client := job.clients.get(task_id)) is None:
+                    continue
+                if fault == "kill":
+                    lives[task_id].cancel()
+                elif fault == "preempt":
+                    client.notify_preemption()
+                else:
+                    with suppress(InvalidRequest):  # That life has ended.
+                        await client.drop_out()
+                fired[fault] += 1
+
+    striking = asyncio.create_task(strike())
+    finals = await asyncio.gather(*map(keep_running, range(size)), return_exceptions=True)
+    await striking
+    assert not wrong
+    assert {each for each in finals if not isinstance(each, JobFinished)} == {counted(STEPS)}
+    assert sum(task.incarnation for task in (await job.status()).tasks.values()) > size
+    if checkpoints is not None:
+        assert checkpoints.restore(np.int64(0)) == (counted(STEPS), STEPS)
