@@ -5,9 +5,9 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from coordsvc_client._client import Client, ClientBase, Incarnation, TimeoutPolicy
+from coordsvc_client._host.blocking import run_blocking
 from coordsvc_client._keys import KeyValueStore
 from coordsvc_client._round import Round, RoundBase
-from coordsvc_client._session.waiters import run_blocking
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

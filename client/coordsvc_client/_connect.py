@@ -15,11 +15,12 @@ from coordsvc_client._blocking import SyncClient
 from coordsvc_client._client import Client, Incarnation
 from coordsvc_client._errors import InvalidRequest
 from coordsvc_client._host import signals
+from coordsvc_client._host.blocking import run_blocking
 from coordsvc_client._host.schedulers import Identity, identify
 from coordsvc_client._session.caller import Caller
 from coordsvc_client._session.route import RoutedSession
 from coordsvc_client._session.transport import GrpcTransport
-from coordsvc_client._session.waiters import AsyncWaiter, BlockingWaiter, Waiter, run_blocking
+from coordsvc_client._session.waiters import AsyncWaiter, BlockingWaiter, Waiter
 from coordsvc_proto.messages import NONCE_BYTES, Hello
 from coordsvc_proto.net.address import Address
 from coordsvc_proto.net.credentials import TLS, Credentials, client_credentials

@@ -31,7 +31,7 @@ class Send(NamedTuple):
 class LogLine(NamedTuple):
     job: str
     event: str
-    """Its kind, for programs. docs/monitoring.md lists them."""
+    """Its kind, for programs. docs/guides/monitoring.md lists them."""
     text: str
     task_id: int | None = None
     warning: bool = False

@@ -3,7 +3,7 @@
 import math
 
 from coordsvc_client import InvalidRequest, KeyExists, KeyTimeout
-from coordsvc_client._session.waiters import run_blocking
+from coordsvc_client._host.blocking import run_blocking
 from coordsvc_proto import limits
 from tests.scenarios.story import GRACE, raised
 

@@ -16,7 +16,7 @@ def lower(monkeypatch):
 
 
 def test_the_manual_lists_every_limit_with_its_value():
-    page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/limits.md").read_text()
     rows = re.findall(r"^\| `(MAX_\w+)` \| ([\d,]+)( KiB| MiB)? \|", page, re.MULTILINE)
     units = {"": 1, " KiB": 2**10, " MiB": 2**20}
     listed = {name: int(number.replace(",", "")) * units[unit] for name, number, unit in rows}

@@ -5,7 +5,7 @@ from asyncio import CancelledError
 import pytest
 
 from coordsvc_client import BarrierTimeout, InvalidRequest, Unsynced
-from coordsvc_client._session.waiters import run_blocking
+from coordsvc_client._host.blocking import run_blocking
 from tests.scenarios.story import raised
 
 

@@ -13,10 +13,10 @@ from coordsvc.server import intake
 from coordsvc.store import MemoryStore
 from coordsvc_client import Client, _lifetime
 from coordsvc_client._client import Incarnation
+from coordsvc_client._host.blocking import run_blocking
 from coordsvc_client._host.tracing import watch
 from coordsvc_client._session.caller import Caller
 from coordsvc_client._session.state import Session
-from coordsvc_client._session.waiters import run_blocking
 from coordsvc_proto import wire
 from coordsvc_proto.messages import ClientFrame, Error, ErrorCode, Hello, ServerFrame
 from coordsvc_proto.net.backoff import Outage

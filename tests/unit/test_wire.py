@@ -8,7 +8,7 @@ from google.protobuf.descriptor import FieldDescriptor
 import coordsvc_client
 from coordsvc.core import Coordinator, Disconnected, Link, Malformed, Received, Tick, Timing
 from coordsvc.store import MemoryStore
-from coordsvc_client._session.waiters import run_blocking
+from coordsvc_client._host.blocking import run_blocking
 from coordsvc_proto import admin, coordinator_pb2, messages, status, wire
 from coordsvc_proto.checks import Invalid
 

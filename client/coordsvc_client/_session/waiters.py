@@ -2,14 +2,11 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any, Protocol, TypeVar
+from typing import Protocol
 
 from coordsvc_proto.messages import Answer
-
-_T = TypeVar("_T")
 
 
 class Waiter(Protocol):
@@ -62,13 +59,3 @@ class BlockingWaiter:
             except Empty:
                 if timeout is not None:
                     return None
-
-
-def run_blocking(coroutine: Coroutine[Any, Any, _T]) -> _T:
-    try:
-        coroutine.send(None)
-    except StopIteration as finished:
-        result: _T = finished.value
-        return result
-    coroutine.close()
-    raise TypeError("the blocking client cannot await; give it plain functions, not async ones")

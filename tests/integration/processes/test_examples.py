@@ -75,7 +75,9 @@ def test_the_job_fails_with_its_parameter_server(coordinator, python):
 
 
 def test_the_manual_s_pytest_example(python, tmp_path, monkeypatch):
-    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL)[1]
+    source = re.search(
+        r"```python\n(.*?)```", (ROOT / "docs/guides/testing.md").read_text(), re.DOTALL
+    )[1]
     (tmp_path / "test_example.py").write_text(source)
     monkeypatch.chdir(ROOT)
     flags = ("-p", "no:cacheprovider", "-c", "/dev/null", "--basetemp", tmp_path / "tmp")

@@ -19,7 +19,7 @@ from tests.support.harness import PATIENCE, ROOT, eventually, free_address
 
 HOSTILE = '<img src=x onerror="alert(1)">&amp;\'\n\x1b[2J\u202e\x7f'
 SHOWN = '<img src=x onerror="alert(1)">&amp;\'\\n\\x1b[2J\\u202e\\x7f'
-MANUAL = (ROOT / "docs" / "monitoring.md").read_text()
+MANUAL = (ROOT / "docs/guides/monitoring.md").read_text()
 
 
 @pytest.fixture
