@@ -1,4 +1,4 @@
-"""Every limit on what a client may ask of a coordinator. docs/reference/limits.md lists the same values."""
+"""Every limit on what a client may ask of a coordinator. The manual lists the same values."""
 
 _KIB = 1024
 _MIB = 1024 * _KIB

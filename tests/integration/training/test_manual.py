@@ -16,7 +16,9 @@ def programs(page):
 
 def test_the_loop_before_and_after(tmp_path, monkeypatch, python, cli):
     monkeypatch.chdir(tmp_path)
-    for name, source in zip(("model", "single", "train"), programs("training.md"), strict=True):
+    for name, source in zip(
+        ("model", "single", "train"), programs("start/training.md"), strict=True
+    ):
         (tmp_path / f"{name}.py").write_text(source)
     output = python("single.py").succeeds()
     output += cli("run", "-n", 2, "--", sys.executable, "train.py").succeeds()
@@ -25,7 +27,7 @@ def test_the_loop_before_and_after(tmp_path, monkeypatch, python, cli):
 
 
 async def test_uploading_with_fsspec(tmp_path, monkeypatch, team):
-    source = programs("checkpoints.md")[1].replace("gs://my-bucket", f"file://{tmp_path}")
+    source = programs("guides/checkpoints.md")[1].replace("gs://my-bucket", f"file://{tmp_path}")
     assert "gs:" not in source
 
     def on_a_new_machine(name):
