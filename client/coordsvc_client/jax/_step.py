@@ -14,6 +14,7 @@ from coordsvc_client.jax._errors import StepAborted
 from coordsvc_client.jax._executor import Runtime, run_now
 from coordsvc_client.jax._mesh.links import Patience
 from coordsvc_client.jax._mesh.ring import Disagreement, Ring
+from coordsvc_client.jax._tracing import Tracer
 
 _Tree = TypeVar("_Tree")
 _MAX_SHARDS = 2**32 - 1
@@ -22,7 +23,10 @@ _MAX_SHARDS = 2**32 - 1
 class Attempt:
     """One try at a step: its use of the ring, and why it was given up, if it was."""
 
-    def __init__(self, rnd: Any, ring: Ring, patience: Patience, runtime: Runtime) -> None:
+    def __init__(
+        self, rnd: Any, ring: Ring, patience: Patience, runtime: Runtime, tracer: Tracer
+    ) -> None:
+        self._tracer = tracer
         self.round = rnd
         self.failure: str | None = None
         self.over = False
@@ -71,7 +75,10 @@ class Attempt:
         self.patience.check()
         label, began = (self.round.number, summands.digest), time.monotonic()
         try:
-            return self._ring.reduce(arrays, self._ring.size if mean else 1, label, self.patience)
+            with self._tracer.waiting("sum"):
+                return self._ring.reduce(
+                    arrays, self._ring.size if mean else 1, label, self.patience
+                )
         except Disagreement as other:
             did = "had finished its step" if other.finished else "summed something else"
             raise StepAborted(

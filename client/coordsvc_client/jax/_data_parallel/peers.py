@@ -13,6 +13,7 @@ from coordsvc_client.jax._data_parallel.watch import Watches
 from coordsvc_client.jax._errors import StepAborted
 from coordsvc_client.jax._executor import Runtime, resolved
 from coordsvc_client.jax._mesh.port import DataPort, Endpoint
+from coordsvc_client.jax._tracing import tracer_of
 
 _SECRET_KEY = "coordsvc.jax/secret"
 _FAILED_JOINS = 5
@@ -26,6 +27,7 @@ class Peers:
     def __init__(self, client: Any, meetings: Meetings, runtime: Runtime) -> None:
         self.group: Group | None = None
         self._client = client
+        self.tracer = tracer_of(client)
         self._meetings = meetings
         self._runtime = runtime
         self._watches = Watches(runtime)
@@ -37,6 +39,7 @@ class Peers:
             await resolved(self._client.kv.set(_SECRET_KEY, os.urandom(32)))
         secret = await resolved(self._client.kv.get(_SECRET_KEY))
         self._port = DataPort(host, self._client.task_id, secret, encrypted=self._client.encrypted)
+        self._port.tracer = self.tracer
 
     async def greet(self, rnd: Any, said: Said, timeout: float) -> dict[int, Said]:
         """Starts a new group, and returns what each member said, its address included."""

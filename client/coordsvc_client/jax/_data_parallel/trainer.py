@@ -188,7 +188,7 @@ class Trainer:
         group = self._peers.group
         assert group is not None
         patience = Patience(timeout, lambda: broken or group.watch.news)
-        attempt = Attempt(rnd, group.ring, patience, self._runtime)
+        attempt = Attempt(rnd, group.ring, patience, self._runtime, self._peers.tracer)
         # The preempted save and leave now, since a whole step might outlast their notice.
         proposed = self._state if rnd.preempted else await self._try_step(attempt)
         if attempt.failure is not None:

@@ -26,6 +26,7 @@ from coordsvc_client.jax._errors import StepAborted
 from coordsvc_client.jax._executor import spawn
 from coordsvc_client.jax._mesh import tls
 from coordsvc_client.jax._mesh.links import Link, Patience, await_links, hang_up
+from coordsvc_client.jax._tracing import Tracer
 
 PROTOCOL = 1
 _MAGIC = b"coordsvc data %d\n" % PROTOCOL
@@ -79,6 +80,7 @@ class DataPort:
                 f"data_host {host!r} is no address that other workers can call; name one interface"
             )
         self._secret = secret
+        self.tracer = Tracer()
         self._lock = threading.Lock()
         self._open_for: tuple[int, Welcome] | None = None
         self._strangers: dict[socket.socket, bytearray] = {}
@@ -109,7 +111,7 @@ class DataPort:
             raise StepAborted(
                 f"only one of this worker and {peer} uses TLS; give it to all or none"
             )
-        link = _connect(peer, patience)
+        link = _connect(peer, patience, self.tracer)
         if peer.fingerprint:
             link = tls.call(link, peer.fingerprint, patience)
         try:
@@ -207,11 +209,12 @@ class DataPort:
         return stranger
 
 
-def _connect(peer: Endpoint, patience: Patience) -> Link:
-    family = socket.AF_INET6 if ":" in peer.host else socket.AF_INET
+def _connect(peer: Endpoint, patience: Patience, tracer: Tracer) -> Link:
+    host, port = tracer.route(peer.task_id, peer.host, peer.port)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     link = Link(socket.socket(family), str(peer))
     try:
-        code = link.socket.connect_ex((peer.host, peer.port))
+        code = link.socket.connect_ex((host, port))
         if code == errno.EINPROGRESS:
             # The peer's kernel answers this, so no slow step excuses a long wait.
             brief = Patience(min(patience.timeout, _CONNECT_TIMEOUT), patience.objection)
