@@ -59,6 +59,7 @@ class Barriers:
                 return await self._setup_barrier(request)
             if (rnd := self.round) is None:
                 raise Unsynced("this task has not been admitted to a round; call begin_loop again")
+            rnd.check_not_ended(f"the barrier {request.name!r}")
             tasks = request.tasks or rnd.default_tasks
             vote = (request.votes_no, request.payload, request.timeout, request.on_timeout)
             answer = await self._wait(m.Barrier(rnd.news.number, request.name, tasks, *vote))
@@ -142,6 +143,7 @@ class Loop:
                 request = m.BeginLoop(step, *self._timeouts, 0 if read_step else None)
             self._round = rnd = await self._barriers.begin_loop(request, read_step)
             if self._steps is None or rnd.news.step < self._steps:
+                rnd.end = self._end_round
                 return Round(rnd)
             if rnd.membership.ids[rnd.membership.rank] in rnd.sources:
                 rnd.default_tasks = rnd.sources if rnd.news.joined else None
@@ -152,10 +154,17 @@ class Loop:
                 await self._barriers.drop_out()
         raise StopAsyncIteration
 
+    async def _end_round(self, rnd: RoundState, last: m.Barrier, retry_unless_ok: bool) -> Release:
+        release = await self._barriers.barrier(last)
+        rnd.retry |= retry_unless_ok and not release.ok
+        rnd.ended = True
+        return release
+
     def _close_round(self) -> None:
         rnd, self._round = self._round, None
         if rnd is None:
             return
+        rnd.end, rnd.ended = None, False
         if not rnd.broken:
             self._report = rnd.news.step + (not rnd.retry)
         elif self._start is not None:

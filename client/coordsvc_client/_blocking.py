@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from coordsvc_client._client import Client, ClientBase, Incarnation, TimeoutPolicy
+from coordsvc_client._client import Client, ClientBase, Incarnation
 from coordsvc_client._host.blocking import run_blocking
 from coordsvc_client._keys import KeyValueStore
-from coordsvc_client._round import Round, RoundBase
+from coordsvc_client._round import Round, RoundBase, TimeoutPolicy
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -30,6 +30,7 @@ class SyncRound(RoundBase):
         super().__init__(inner._state)
         self._inner = inner
 
+    end = _blocking(Round.end)
     wait_departure = _blocking(Round.wait_departure)
     side_barrier = _blocking(Round.side_barrier)
 

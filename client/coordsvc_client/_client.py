@@ -2,19 +2,17 @@
 
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from typing import Literal, SupportsFloat
+from typing import SupportsFloat
 
 from coordsvc_client import _arguments as arguments
 from coordsvc_client._barriers import Barriers, Loop, Start
 from coordsvc_client._keys import KeyValueStore
 from coordsvc_client._reporter import Reporter
-from coordsvc_client._round import Release, Round
+from coordsvc_client._round import Release, Round, TimeoutPolicy
 from coordsvc_client._session.caller import Caller
 from coordsvc_proto import checks
 from coordsvc_proto import messages as m
 from coordsvc_proto.status import JobStatus
-
-TimeoutPolicy = Literal["fail", "exclude"]
 
 
 class Incarnation:
@@ -175,9 +173,15 @@ class Client(ClientBase):
         """Returns when the job has finished, or raises `JobFailed`. Harmless to cancel."""
         await self._caller.call(m.WaitFinished(), m.Done)
 
-    async def status(self) -> JobStatus:
-        """What `coordsvc status` shows for this job."""
-        return await self._caller.call(m.GetStatus(), JobStatus)
+    async def status(self, *, brief: bool = False) -> JobStatus:
+        """What `coordsvc status` shows for this job.
+
+        A `brief` one has the job's own fields, and in `tasks` only this task, without history.
+        It costs the coordinator the same however large the job is.
+        """
+        with arguments.checked:
+            request = m.GetStatus(arguments.truth(brief, "brief"))
+        return await self._caller.call(request, JobStatus)
 
 
 def _begin_request(

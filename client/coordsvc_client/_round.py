@@ -1,16 +1,18 @@
 """What barriers return."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType, TracebackType
-from typing import Self
+from typing import Literal, Self
 
 from coordsvc_client import _arguments as arguments
-from coordsvc_client._errors import Unsynced
+from coordsvc_client._errors import InvalidRequest, Unsynced
 from coordsvc_client._session.caller import Caller
 from coordsvc_proto import messages as m
 from coordsvc_proto.taskset import TaskSet
 from coordsvc_proto.value import value
+
+TimeoutPolicy = Literal["fail", "exclude"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -94,6 +96,10 @@ class RoundState:
         self.broken = False
         """It ended for this task in `Unsynced`, `drop_out()` or a cancelled wait."""
         self.retry = False
+        self.ended = False
+        """`end` has returned, and the loop has yet to go on."""
+        self.end: Callable[[RoundState, m.Barrier, bool], Awaitable[Release]] | None = None
+        """Set while this is the current round of a loop."""
         self.default_tasks: TaskSet | None = None
         self.membership: Membership = Membership.of(
             news, last.membership if last else None, caller.session.hello.task_id
@@ -102,6 +108,13 @@ class RoundState:
     @property
     def sources(self) -> TaskSet:
         return self.membership.sources(self.news)
+
+    def check_not_ended(self, what: str) -> None:
+        if self.ended:
+            raise InvalidRequest(
+                f"{what} comes after rnd.end(), which has ended round {self.news.number}; "
+                "call it before that, or go on to the loop's next round"
+            )
 
 
 class RoundBase:
@@ -172,6 +185,7 @@ class RoundBase:
 
     def retry(self) -> None:
         """Makes `loop` run this step again. Every member must, so decide from a `Release`."""
+        self._state.check_not_ended("rnd.retry()")
         self._state.retry = True
 
     def __enter__(self) -> Self:
@@ -202,6 +216,38 @@ class RoundBase:
 
 class Round(RoundBase):
     """From one release of `begin_loop` to the next. Run its work inside `with rnd:`."""
+
+    async def end(
+        self,
+        name: str = "end_loop",
+        *,
+        ok: bool = True,
+        payload: bytes | None = None,
+        retry_unless_ok: bool = False,
+        timeout: float | None = 600,
+        on_timeout: TimeoutPolicy = "fail",
+    ) -> Release:
+        """This round's last barrier, and the loop's next `begin_loop`, in one request.
+
+        It reports the next step, or this one again after `retry()` or, with `retry_unless_ok`,
+        if the release is not `ok`. Cancelling it drops the task out.
+        """
+        with arguments.checked:
+            request = m.Barrier(
+                self.number,
+                name,
+                votes_no=not arguments.truth(ok, "ok"),
+                payload=arguments.optional_data(payload, "payload"),
+                timeout=arguments.seconds(timeout, "timeout"),
+                on_timeout=arguments.timeout_policy(on_timeout),
+            )
+            retry_unless_ok = arguments.truth(retry_unless_ok, "retry_unless_ok")
+        if self._state.end is None:
+            raise InvalidRequest(
+                f"round {self.number} is not the current round of a client.loop; call end() "
+                "inside that loop, or use client.barrier and client.begin_loop"
+            )
+        return await self._state.end(self._state, request, retry_unless_ok)
 
     async def wait_departure(self) -> tuple[int, ...]:
         """Returns the members that have dropped out, as soon as any has. Harmless to cancel."""

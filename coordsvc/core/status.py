@@ -39,6 +39,14 @@ def job_summary(job: Job) -> JobStatus:
     )
 
 
+def brief_status(job: Job, caller: Client) -> JobStatus:
+    """The summary, and the caller's own entry."""
+    if caller.is_observer:
+        return job_summary(job)
+    own = replace(_client_status(job, caller, None), history=())
+    return replace(job_summary(job), tasks={caller.id: own})
+
+
 def job_status(job: Job) -> JobStatus:
     clients = sorted(job.roster.clients.values(), key=lambda client: abs(client.id))
     tasks = [client for client in clients if not client.is_observer]

@@ -491,8 +491,10 @@ class Report(_message.Message):
     def __init__(self, samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ...) -> None: ...
 
 class GetStatus(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("brief",)
+    BRIEF_FIELD_NUMBER: _ClassVar[int]
+    brief: bool
+    def __init__(self, brief: bool = ...) -> None: ...
 
 class JobStatus(_message.Message):
     __slots__ = ("name", "state", "reason", "num_tasks", "min_tasks", "max_tasks", "round", "step", "synced", "tasks", "observers", "waits", "metrics")

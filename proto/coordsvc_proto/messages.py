@@ -12,7 +12,7 @@ from coordsvc_proto.status import JobStatus, Sample
 from coordsvc_proto.taskset import NO_TASKS, TaskSet
 from coordsvc_proto.value import value
 
-REVISION = 3
+REVISION = 4
 """Of `coordinator.proto`. Raise it with each release that adds to that file."""
 NONCE_BYTES = 16
 COUNTER_RANGE = range(-(2**63), 2**63)
@@ -210,7 +210,7 @@ class Report:
 
 @value
 class GetStatus:
-    pass
+    brief: bool = False
 
 
 Request = (

@@ -94,3 +94,16 @@ def test_a_resent_report_is_counted_once(story):
     a.cut()
     story.wait()
     assert len(story.status().tasks[0].history) == 1
+
+
+def test_a_brief_status_has_the_job_and_the_caller_alone(story):
+    a, b = story.running(2, step=7)
+    for task in (a, b):
+        task.report({"loss": task.task_id}, step=7)
+    a.barrier("sync")
+    status = b.status(brief=True).result
+    assert (status.state, status.round, status.step, status.synced) == ("running", 1, 7, 2)
+    assert (list(status.tasks), status.waits, status.metrics) == ([1], (), {})
+    own = status.tasks[1]
+    assert (own.state, own.metrics, own.history) == ("synced", {"loss": 1}, ())
+    assert story.observer().status(brief=True).result.tasks == {}

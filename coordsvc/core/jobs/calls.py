@@ -3,7 +3,7 @@
 from coordsvc.core.jobs.client import OpenCall, Refusal
 from coordsvc.core.jobs.job import CANCELLED_ITS_WAIT, Job
 from coordsvc.core.jobs.reports import Reports
-from coordsvc.core.status import job_status
+from coordsvc.core.status import brief_status, job_status
 from coordsvc.core.xla_requests import SignOff, StandingGetKey
 from coordsvc_proto import limits
 from coordsvc_proto import messages as m
@@ -37,7 +37,8 @@ def _dispatch(job: Job, call: OpenCall, request: m.Request) -> None:
         case m.Report():
             _report(job, call, request)
         case m.GetStatus():
-            job.ledger.reply([call], job_status(job))
+            status = brief_status(job, call.client) if request.brief else job_status(job)
+            job.ledger.reply([call], status)
         case SignOff():
             call.client.signed_off = True
             job.ledger.keep_only(call.client, ())  # Its other threads no longer wait.

@@ -42,7 +42,7 @@ class Stream:
         self.send(*[hello(each, job=job, task_id=each, num_tasks=num_tasks) for each in task_ids])
         for _ in task_ids:
             welcome = self.receive().welcome
-            assert (welcome.incarnation, welcome.revision) == (1, 3)
+            assert (welcome.incarnation, welcome.revision) == (1, 4)
 
 
 def hello(slot, **fields):
