@@ -4,18 +4,28 @@ VENV ?= .venv
 OLDEST ?= .venv-oldest
 # One run of pip for all of them saves over a minute.
 DEVELOPMENT := $(VENV)/.has-examples,ray,test,lint
+PYTEST := $(VENV)/bin/python -m pytest
+# The tests spend much of their time waiting, so the whole suite runs two at a time.
+IN_PARALLEL := --numprocesses 2 --dist worksteal
 PROTO := $(wildcard proto/coordsvc_proto/*.proto)
 # Many container images set it, and each of the tests' many processes would then compile our source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo set-up test bench lint format proto check-proto test-oldest test-install clean
+.PHONY: demo set-up test test-all test-gpu bench lint format proto check-proto test-oldest test-install clean
 
 demo: $(VENV)/.has-demo
 	$(VENV)/bin/coordsvc demo
 
-# The tests spend much of their time waiting, so the whole suite runs two at a time.
 test: $(DEVELOPMENT)
-	$(VENV)/bin/python -m pytest $(or $(ARGS),--numprocesses 2 --dist worksteal)
+	$(PYTEST) -m "not slow" $(or $(ARGS),$(IN_PARALLEL))
+
+test-all: $(DEVELOPMENT)
+	$(PYTEST) $(or $(ARGS),$(IN_PARALLEL))
+
+# Install JAX's plugin for your accelerator into $(VENV) first.
+test-gpu: $(DEVELOPMENT)
+	$(PYTEST) --accelerator $(ARGS) \
+		$(patsubst %,tests/integration/training/test_%.py,sums copying checkpoints steps)
 
 # About a quarter of an hour. Try ARGS=--quick, or ARGS=--help.
 bench: $(VENV)/.has-bench

@@ -1,8 +1,23 @@
 import os
+from pathlib import Path
 
 import pytest
 
 _FOREIGN = ("COORDSVC_", "SLURM_", "OMPI_", "PMIX_", "TORCHELASTIC_", "JOB_COMPLETION_INDEX")
+_SLOW = Path(__file__).with_name("slow")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--accelerator",
+        action="store_true",
+        help="run the training tests' workers on JAX's GPUs or TPUs, and not on the CPU",
+    )
+
+
+def pytest_itemcollected(item):
+    if item.path.is_relative_to(_SLOW):
+        item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

@@ -1,12 +1,21 @@
 import os
+import sys
 
 import jax
 import pytest
 
 from tests.integration.training.team import Team
 
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", "4")))
+
+def pytest_configure(config):
+    if not config.getoption("accelerator"):
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", "4")))
+    elif jax.default_backend() == "cpu":
+        raise pytest.UsageError(
+            "JAX sees no GPU or TPU. Install its plugin for your accelerator, as with "
+            f"`{sys.executable} -m pip install 'jax[cuda13]'`, and leave JAX_PLATFORMS unset."
+        )
 
 
 @pytest.fixture
