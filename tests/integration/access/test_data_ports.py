@@ -12,7 +12,7 @@ from coordsvc_client.jax import StepAborted, train
 from coordsvc_client.jax._mesh import tls as _tls
 from coordsvc_client.jax._mesh.links import Patience
 from coordsvc_client.jax._mesh.port import DataPort, Purpose
-from tests.integration.access.conftest import flags
+from tests.support.credentials import flags
 from tests.support.harness import PATIENCE, Proxy
 
 PATIENT = Patience(PATIENCE, lambda: None)

@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from coordsvc_client import connect_sync
-from tests.integration.access.conftest import ALONE, TOKEN, flags
 from tests.integration.stores.team import Service, lasting_address
+from tests.support.credentials import ALONE, TOKEN, flags
 from tests.support.etcd_cluster import require_etcd
 from tests.support.harness import NEVER, eventually
 

@@ -12,7 +12,7 @@ from coordsvc_client import connect_sync
 from coordsvc_proto.net.address import parse_address
 from coordsvc_proto.net.channel import HEALTH
 from coordsvc_proto.net.tls_diagnosis import _HTTP2_PREFACE
-from tests.integration.access.conftest import ALONE, TOKEN, flags
+from tests.support.credentials import ALONE, TOKEN, flags
 from tests.support.harness import NEVER, PATIENCE, Coordinator, Proxy, eventually
 
 

@@ -21,8 +21,8 @@ from coordsvc_client import (
     connect,
     connect_sync,
 )
-from tests.integration.access.conftest import ALONE, flags
 from tests.integration.stores.team import Service
+from tests.support.credentials import ALONE, flags
 from tests.support.harness import NEVER, PATIENCE, free_address
 
 

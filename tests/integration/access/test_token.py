@@ -13,7 +13,7 @@ import pytest
 from coordsvc_client import AccessDenied, InvalidRequest, connect, connect_sync
 from coordsvc_proto import admin, wire
 from coordsvc_proto.net.channel import HEALTH
-from tests.integration.access.conftest import ALONE, TOKEN
+from tests.support.credentials import ALONE, TOKEN
 from tests.support.harness import NEVER, PATIENCE
 
 

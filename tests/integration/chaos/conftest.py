@@ -1,10 +1,7 @@
 import pytest
 
 from coordsvc.chaos.record.history import Fault
-from tests.integration.processes.conftest import cli, python, same_start_in_any_order
 from tests.scenarios.story import Story
-
-__all__ = ["cli", "python", "same_start_in_any_order"]
 
 HOSTILE = "</script><img src=x onerror=alert(1)>\x1b[2J\n"
 

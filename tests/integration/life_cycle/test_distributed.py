@@ -8,11 +8,16 @@ import pytest
 
 import coordsvc_client
 from coordsvc_client import BarrierTimeout, InvalidRequest
-from tests.support.harness import PATIENCE, eventually, process_state
+from tests.support.harness import PATIENCE, Questions, eventually, process_state
 
 pytestmark = pytest.mark.jax
 
 WORKER = Path(__file__).with_name("worker.py")
+
+
+@pytest.fixture
+def coordinator(coordinator):
+    return Questions(coordinator.address)
 
 
 @pytest.fixture

@@ -1,7 +1,5 @@
 """The server, spoken to with nothing but the .proto, as a client in another language would."""
 
-import os
-import queue
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,58 +13,8 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 import coordsvc_client
 from coordsvc_proto import coordinator_pb2 as pb
 from coordsvc_proto import limits
-from tests.support.harness import NEVER, PATIENCE, peak_memory
-
-SERVICE = "coordsvc.v1.Coordinator"
-
-
-class Stream:
-    def __init__(self, channel):
-        self._outgoing = queue.SimpleQueue()
-        self._frames = []
-        method = channel.stream_stream(f"/{SERVICE}/Session", None, pb.ServerBatch.FromString)
-        self.call = method(iter(self._outgoing.get, None), timeout=PATIENCE)
-
-    def send(self, *frames):
-        self.send_bytes(pb.ClientBatch(frames=frames).SerializeToString())
-
-    def send_bytes(self, data):
-        self._outgoing.put(data)
-
-    def receive(self):
-        while not self._frames:
-            self._frames += next(self.call).frames
-        return self._frames.pop(0)
-
-    def join(self, task_ids, num_tasks, job="job"):
-        self.send(*[hello(each, job=job, task_id=each, num_tasks=num_tasks) for each in task_ids])
-        for _ in task_ids:
-            welcome = self.receive().welcome
-            assert (welcome.incarnation, welcome.revision) == (1, 4)
-
-
-def hello(slot, **fields):
-    return {"slot": slot, "hello": {"nonce": os.urandom(16), "attempt": 1, **fields}}
-
-
-def call(slot, call_id, **request):
-    return {"slot": slot, "call": {"id": call_id, **request}}
-
-
-@pytest.fixture
-def open_stream():
-    opened = []
-
-    def start(coordinator):
-        options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
-        channel = grpc.insecure_channel(coordinator.address, options)
-        opened.append((channel, Stream(channel)))
-        return opened[-1][1]
-
-    yield start
-    for channel, stream in opened:
-        stream.send_bytes(None)
-        channel.close()
+from tests.support.harness import NEVER, peak_memory
+from tests.support.raw_stream import SERVICE, call, hello
 
 
 def test_one_stream_carries_many_tasks_and_membership_travels_only_as_changes(serve, open_stream):

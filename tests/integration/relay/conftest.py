@@ -2,22 +2,8 @@ import signal
 
 import pytest
 
-from tests.integration.access.conftest import pki
-from tests.integration.processes.conftest import (
-    cli,
-    proxy,
-    python,
-    same_start_in_any_order,
-    script,
-    serve,
-)
-from tests.integration.processes.test_protocol import open_stream
-from tests.integration.stores.conftest import etcd, etcd_cluster, service, team
 from tests.integration.stores.team import lasting_address
 from tests.support.harness import Questions
-
-__all__ = ["cli", "open_stream", "pki", "proxy", "python", "same_start_in_any_order", "script"]
-__all__ += ["etcd", "etcd_cluster", "serve", "service", "team"]
 
 _MAIN = "\nimport sys\nfrom coordsvc.cli import main\nsys.exit(main())"
 

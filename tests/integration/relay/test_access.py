@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from coordsvc_client import AccessDenied, connect_sync
-from tests.integration.access.conftest import TOKEN, flags
 from tests.integration.stores.team import lasting_address
+from tests.support.credentials import TOKEN, flags
 from tests.support.harness import NEVER, Coordinator
 
 

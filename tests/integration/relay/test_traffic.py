@@ -10,9 +10,9 @@ import pytest
 
 from coordsvc_client import connect, connect_sync
 from coordsvc_proto import limits
-from tests.integration.processes.test_protocol import call
-from tests.integration.stores.test_failover import serves
 from tests.support.harness import NEVER, Coordinator, eventually, free_address, peak_memory
+from tests.support.health import serves
+from tests.support.raw_stream import call
 
 COUNT_ARRIVALS = f"""
 from coordsvc.relay import batch

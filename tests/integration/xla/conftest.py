@@ -1,10 +1,6 @@
 import pytest
 
-from tests.integration.access.conftest import pki
-from tests.integration.processes.conftest import cli, python, same_start_in_any_order
 from tests.integration.xla.stock import JaxCoordinator, Puppet, serve_arguments
-
-__all__ = ["cli", "pki", "python", "same_start_in_any_order"]
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.integration.access.conftest import flags
+from tests.support.credentials import flags
 
 pytestmark = pytest.mark.jax
 

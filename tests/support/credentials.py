@@ -1,22 +1,18 @@
+"""A token and certificates for the tests of access control."""
+
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
-import pytest
 import trustme
 
 from coordsvc_client import TLS
-from tests.integration.processes.conftest import cli, python, same_start_in_any_order, script, serve
-
-__all__ = ["cli", "python", "same_start_in_any_order", "script", "serve"]
 
 TOKEN = "s3cret-token-value"
 ALONE = {"job": "job", "task_id": 0, "num_tasks": 1}
 
 
-@pytest.fixture(scope="session")
-def pki(tmp_path_factory):
+def issue_certificates(directory):
     """`TLS` values: `good` is for 127.0.0.1 and `named` for another name, and `ca` has no key."""
-    directory = tmp_path_factory.mktemp("pki")
     ours, theirs = trustme.CA(), trustme.CA()
     ours.cert_pem.write_to_path(ca := str(directory / "ca.pem"))
     theirs.cert_pem.write_to_path(other_ca := str(directory / "other-ca.pem"))
@@ -35,12 +31,6 @@ def pki(tmp_path_factory):
         foreign=issue("foreign", theirs),
         expired=issue("expired", ours, not_after=datetime(2001, 1, 1, tzinfo=UTC)),
     )
-
-
-@pytest.fixture
-def token_file(tmp_path):
-    (path := tmp_path / "token").write_text(TOKEN + "\n")
-    return path
 
 
 def flags(tls, *, mutual=True):
