@@ -235,7 +235,7 @@ def test_the_json_log(cli):
 
 
 def test_the_manual_lists_every_event():
-    source = "".join(path.read_text() for path in (ROOT / "coordsvc" / "core").glob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "coordsvc" / "core").rglob("*.py"))
     events = set(re.findall(r'\.log\(\s*"(\w+)"', source))
     rows = MANUAL.partition("| `event` |")[2].splitlines()[2:]
     assert events | {"server"} == {n for row in rows for n in re.findall(r"\w+", row.split("|")[1])}
