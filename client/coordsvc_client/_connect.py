@@ -20,7 +20,7 @@ from coordsvc_client._host.schedulers import Identity, identify
 from coordsvc_client._session.caller import Caller
 from coordsvc_client._session.route import RoutedSession
 from coordsvc_client._session.transport import GrpcTransport
-from coordsvc_client._session.waiters import AsyncWaiter, BlockingWaiter, Waiter
+from coordsvc_client._session.waiters import AsyncWaiter, Waiter, blocking_clients_waiter
 from coordsvc_proto.messages import NONCE_BYTES, Hello
 from coordsvc_proto.net.address import Address
 from coordsvc_proto.net.credentials import TLS, Credentials, client_credentials
@@ -125,7 +125,7 @@ class SyncConnection:
     """What `connect_sync` returns. Use it with `with`."""
 
     def __init__(self, settings: _Settings) -> None:
-        self._block = _Block(settings, BlockingWaiter)
+        self._block = _Block(settings, blocking_clients_waiter)
 
     def __enter__(self) -> SyncClient:
         return SyncClient(run_blocking(self._block.enter()))

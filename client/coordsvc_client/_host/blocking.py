@@ -3,10 +3,15 @@
 Each call is written once, as a coroutine. For a blocking caller it blocks where it would suspend.
 """
 
+import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
+
+
+class EventLoopThread(threading.Thread):
+    """Runs an event loop of our own. Calls made there suspend, even a blocking client's."""
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, _T]) -> _T:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
+from coordsvc_client._host.blocking import EventLoopThread
 from coordsvc_proto.messages import Answer
 
 
@@ -59,3 +60,8 @@ class BlockingWaiter:
             except Empty:
                 if timeout is not None:
                     return None
+
+
+def blocking_clients_waiter() -> Waiter:
+    ours = isinstance(threading.current_thread(), EventLoopThread)
+    return AsyncWaiter() if ours else BlockingWaiter()
