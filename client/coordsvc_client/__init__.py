@@ -4,7 +4,7 @@
         async for rnd in client.loop(steps=1000, start=latest_saved_step):
             with rnd:
                 ...
-                await client.barrier("end_loop")
+                await rnd.end()
 
 `connect_sync` gives the same methods, blocking.
 """
@@ -27,7 +27,8 @@ from coordsvc_client._errors import (
     Superseded,
     Unsynced,
 )
-from coordsvc_client._round import Release, Round
+from coordsvc_client._round import Round
+from coordsvc_proto.membership import Release
 from coordsvc_proto.net.credentials import TLS
 from coordsvc_proto.status import JobStatus, MetricSummary, Sample, TaskStatus
 

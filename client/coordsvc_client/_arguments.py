@@ -12,6 +12,9 @@ from coordsvc_proto.checks import Invalid
 from coordsvc_proto.messages import OnTimeout
 from coordsvc_proto.taskset import TaskSet
 
+Vote = tuple[bool, bytes | None, float | None, OnTimeout]
+"""A `Barrier`'s fields from `votes_no` to `on_timeout`."""
+
 _POLICIES = {"fail": OnTimeout.FAIL, "exclude": OnTimeout.EXCLUDE}
 
 
@@ -87,6 +90,15 @@ def timeout_policy(value: Any) -> OnTimeout:
     if not isinstance(value, str) or value not in _POLICIES:
         raise Invalid(f"on_timeout must be 'fail' or 'exclude', not {brief(value)}")
     return _POLICIES[value]
+
+
+def vote(ok: Any, payload: Any, timeout: Any, on_timeout: Any) -> Vote:
+    return (
+        not truth(ok, "ok"),
+        optional_data(payload, "payload"),
+        seconds(timeout, "timeout"),
+        timeout_policy(on_timeout),
+    )
 
 
 def brief(value: object) -> str:

@@ -8,10 +8,11 @@ from coordsvc_client import _arguments as arguments
 from coordsvc_client._barriers import Barriers, Loop, Start
 from coordsvc_client._keys import KeyValueStore
 from coordsvc_client._reporter import Reporter
-from coordsvc_client._round import Release, Round, TimeoutPolicy
+from coordsvc_client._round import Round, TimeoutPolicy
 from coordsvc_client._session.caller import Caller
 from coordsvc_proto import checks
 from coordsvc_proto import messages as m
+from coordsvc_proto.membership import Release
 from coordsvc_proto.status import JobStatus
 
 
@@ -146,16 +147,9 @@ class Client(ClientBase):
         Before the first `begin_loop` it is a set-up barrier. Cancelling it drops the task out.
         """
         with arguments.checked:
-            request = m.Barrier(
-                0,
-                name,
-                arguments.task_set(tasks),
-                votes_no=not arguments.truth(ok, "ok"),
-                payload=arguments.optional_data(payload, "payload"),
-                timeout=arguments.seconds(timeout, "timeout"),
-                on_timeout=arguments.timeout_policy(on_timeout),
-            )
-        return await self._barriers.barrier(request)
+            task_set = arguments.task_set(tasks)
+            vote = arguments.vote(ok, payload, timeout, on_timeout)
+        return await self._barriers.barrier(name, task_set, vote)
 
     async def drop_out(self) -> None:
         """Leaves the current round, so that the others go on. Takes effect even if cancelled."""

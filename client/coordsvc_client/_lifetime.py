@@ -13,7 +13,6 @@ from coordsvc_proto import messages as m
 
 BRIEFLY = 1.0
 """How long leaving waits for anything but the acknowledgement of being done."""
-CLOSED = m.Error(m.ErrorCode.LEFT, "this client's block has been left; connect again")
 
 
 class Transport(Protocol):
@@ -30,7 +29,7 @@ async def enter(incarnation: Incarnation, transport: Transport) -> None:
     caller.session.on_first_word = waiter.deliver
     try:
         transport.start()
-        caller.expect(await waiter.wait() or CLOSED, m.Done)
+        caller.expect(await waiter.wait() or m.CLOSED, m.Done)
     except BaseException:
         await _close(incarnation, transport)
         raise
@@ -51,7 +50,8 @@ async def leave(
             await drained.wait(BRIEFLY)
         waiter = caller.new_waiter()
         text = _describe(error) if error and reason is m.LeaveReason.FAILED else ""
-        caller.session.submit(m.Leave(reason, text), waiter.deliver)
+        last_round = incarnation.barriers.before_leaving()
+        caller.session.submit(m.Leave(reason, text, last_round), waiter.deliver)
         answer = await waiter.wait(None if reason is m.LeaveReason.DONE else BRIEFLY)
     finally:
         await _close(incarnation, transport)
@@ -112,7 +112,7 @@ def _waking(waiter: Waiter) -> Callable[[], None]:
 
 
 async def _close(incarnation: Incarnation, transport: Transport) -> None:
-    incarnation.caller.session.end(CLOSED)
+    incarnation.caller.session.end(m.CLOSED)
     closed = incarnation.caller.new_waiter()
     transport.close(_waking(closed))
     await closed.wait(BRIEFLY)

@@ -1,90 +1,17 @@
-"""What barriers return."""
+"""A round, as one of its members sees it."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
-from types import MappingProxyType, TracebackType
+from types import TracebackType
 from typing import Literal, Self
 
 from coordsvc_client import _arguments as arguments
 from coordsvc_client._errors import InvalidRequest, Unsynced
 from coordsvc_client._session.caller import Caller
 from coordsvc_proto import messages as m
+from coordsvc_proto.membership import Membership, Release, make_release
 from coordsvc_proto.taskset import TaskSet
-from coordsvc_proto.value import value
 
 TimeoutPolicy = Literal["fail", "exclude"]
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Release:
-    """The outcome of a barrier: the same for every task that passes it."""
-
-    members: tuple[int, ...]
-    """The tasks that arrived, sorted."""
-    departed: tuple[int, ...]
-    """The round's members in the barrier's set that are not here."""
-    objected: tuple[int, ...]
-    """The members that passed `ok=False`."""
-    payloads: dict[int, bytes]
-    """Of the members that gave one, in the order of their ids."""
-    replayed: bool
-    """This set-up barrier had released before this task came to it."""
-
-    @property
-    def leader(self) -> int:
-        """The lowest member."""
-        return self.members[0]
-
-    @property
-    def ok(self) -> bool:
-        """Nobody departed or objected."""
-        return not self.departed and not self.objected
-
-
-def make_release(released: m.Released, members: tuple[int, ...], departed: TaskSet) -> Release:
-    return Release(
-        members=members,
-        departed=tuple(departed) if departed.bounds else (),
-        objected=tuple(released.objected) if released.objected.bounds else (),
-        payloads=dict(sorted(released.payloads.items())),
-        replayed=released.replayed,
-    )
-
-
-@value
-class Membership:
-    """Shared by consecutive rounds for as long as it stays the same, so a round costs O(1)."""
-
-    tasks: TaskSet
-    ids: tuple[int, ...]
-    rank: int
-    metadata: Mapping[int, bytes]
-
-    @staticmethod
-    def of(news: m.RoundStarted, last: "Membership | None", task_id: int | None) -> "Membership":
-        known: Mapping[int, bytes] = {}
-        if news.members is not None:
-            tasks = news.members
-        else:
-            assert last is not None, "only a member of the last round is sent the changes alone"
-            if not news.joined and not news.departed:
-                return last
-            tasks, known = (last.tasks - news.departed) | news.joined, last.metadata
-        ids = tuple(tasks)
-        metadata = {id_: known.get(id_, b"") for id_ in ids}
-        metadata |= dict.fromkeys(news.joined, b"") | news.metadata
-        return Membership(tasks, ids, ids.index(task_id), MappingProxyType(metadata))
-
-    def sources(self, news: m.RoundStarted) -> TaskSet:
-        if news.sole_source is not None:
-            return TaskSet.of([news.sole_source])
-        return self.tasks - news.joined
-
-    def release(self, released: m.Released, tasks: TaskSet | None) -> Release:
-        if tasks is None and not released.departed:
-            return make_release(released, self.ids, released.departed)
-        in_set = self.tasks if tasks is None else self.tasks & tasks
-        return make_release(released, tuple(in_set - released.departed), released.departed)
 
 
 class RoundState:
@@ -97,8 +24,10 @@ class RoundState:
         """It ended for this task in `Unsynced`, `drop_out()` or a cancelled wait."""
         self.retry = False
         self.ended = False
-        """`end` has returned, and the loop has yet to go on."""
-        self.end: Callable[[RoundState, m.Barrier, bool], Awaitable[Release]] | None = None
+        """`end` has returned, and nobody has asked for the next round yet."""
+        self.end: Callable[[RoundState, str, arguments.Vote, bool], Awaitable[Release]] | None = (
+            None
+        )
         """Set while this is the current round of a loop."""
         self.default_tasks: TaskSet | None = None
         self.membership: Membership = Membership.of(
@@ -115,6 +44,13 @@ class RoundState:
                 f"{what} comes after rnd.end(), which has ended round {self.news.number}; "
                 "call it before that, or go on to the loop's next round"
             )
+
+
+def not_in_loop(rnd: RoundState) -> InvalidRequest:
+    return InvalidRequest(
+        f"round {rnd.news.number} is not the current round of a client.loop; call end() inside "
+        "that loop, or use client.barrier and client.begin_loop"
+    )
 
 
 class RoundBase:
@@ -233,21 +169,11 @@ class Round(RoundBase):
         if the release is not `ok`. Cancelling it drops the task out.
         """
         with arguments.checked:
-            request = m.Barrier(
-                self.number,
-                name,
-                votes_no=not arguments.truth(ok, "ok"),
-                payload=arguments.optional_data(payload, "payload"),
-                timeout=arguments.seconds(timeout, "timeout"),
-                on_timeout=arguments.timeout_policy(on_timeout),
-            )
+            vote = arguments.vote(ok, payload, timeout, on_timeout)
             retry_unless_ok = arguments.truth(retry_unless_ok, "retry_unless_ok")
         if self._state.end is None:
-            raise InvalidRequest(
-                f"round {self.number} is not the current round of a client.loop; call end() "
-                "inside that loop, or use client.barrier and client.begin_loop"
-            )
-        return await self._state.end(self._state, request, retry_unless_ok)
+            raise not_in_loop(self._state)
+        return await self._state.end(self._state, name, vote, retry_unless_ok)
 
     async def wait_departure(self) -> tuple[int, ...]:
         """Returns the members that have dropped out, as soon as any has. Harmless to cancel."""

@@ -39,6 +39,8 @@ class _Task:
     job: _Job
     wait: int = 0
     """The id of its open call at begin_loop, or at an in-round or set-up barrier."""
+    ends_round: bool = False
+    """If that call's barrier releases, the task waits at begin_loop, under the next id."""
     waits_for_all_since: int = 0
     called_at: float = -math.inf
     in_step_at: float = -math.inf
@@ -76,6 +78,7 @@ class Linger:
             of_all = kind == "begin_loop" or not request.HasField("tasks")
             self._tick += 1
             task.wait, task.waits_for_all_since = call.id, self._tick * of_all
+            task.ends_round = kind == "barrier" and request.HasField("begin_loop")
             job.stop_expecting(slot)
             task.called_at = now - call.waited
             urgent = kind != "setup_barrier" and _may_soon_exclude(request, now - task.in_step_at)
@@ -105,8 +108,12 @@ class Linger:
             if since >= task.waits_for_all_since:
                 break
             task.job.stop_expecting(absent)
-        task.wait = 0
-        expected[slot] = self._tick
+        if is_release and task.ends_round:
+            self._tick += 1
+            task.wait, task.waits_for_all_since, task.ends_round = call_id + 1, self._tick, False
+        else:
+            task.wait = 0
+            expected[slot] = self._tick
 
     def on_sent(self) -> None:
         while self._with_asides:

@@ -8,7 +8,7 @@ from coordsvc.core import Arrivals, Disconnected, Event, Link, Malformed, Receiv
 from coordsvc.core.events import CallsBySlot
 from coordsvc_proto import coordinator_pb2, limits, wire
 from coordsvc_proto.checks import Invalid
-from coordsvc_proto.messages import Barrier, BeginLoop, ClientFrame, Detach
+from coordsvc_proto.messages import MAX_CALL_ID, Barrier, BeginLoop, ClientFrame, Detach
 
 _ARRIVALS: dict[str | None, type[Barrier | BeginLoop]] = {
     "barrier": Barrier,
@@ -30,8 +30,8 @@ def events(stream: int, batch: bytes) -> Iterator[Event]:
             call_id, acks, waited = call.id, call.acks, call.waited
             data = getattr(call, name).SerializeToString()
             # The checks of a `Call`, which would take longer to build than to carry out.
-            sound = call_id and 0 <= waited < inf and len(acks) <= limits.MAX_OPEN_CALLS
-            if sound and len(data) <= _LARGEST_SHARED:
+            sound = 0 < call_id <= MAX_CALL_ID and 0 <= waited < inf
+            if sound and len(acks) <= limits.MAX_OPEN_CALLS and len(data) <= _LARGEST_SHARED:
                 request = _shared_request(name, data)
         if run and (request is not run.request or slot in calls or len(calls) == _MOST_TOGETHER):
             yield run

@@ -5,6 +5,7 @@ from typing import Literal
 
 from coordsvc.chaos.record.history import Operation
 from coordsvc.chaos.record.listener import Stop
+from coordsvc_proto.probe import Go
 
 Moment = Literal["before", "arrives_at", "after"]
 
@@ -28,6 +29,14 @@ class Point:
         step = call.step if call.round is None else call.round.step
         is_barrier = call.use is not None or call.kind == "begin_loop"
         return is_barrier and call.name == self.barrier and self.step in (None, step)
+
+    def lies_between(self, call: Operation) -> bool:
+        """It may need that task to stop between this barrier and the next begin_loop."""
+        if self.barrier == "begin_loop":
+            # For an arrival, it is the other tasks that are held before the barrier.
+            return self.moment == "arrives_at" or (self.moment, self.task) == ("before", call.task)
+        # A test that holds it at its arrival may ask for the next point from there.
+        return self.moment != "before" and (self.task, self.barrier) == (call.task, call.name)
 
     def offer(self, stop: Stop) -> None:
         call = stop.operation
@@ -92,4 +101,9 @@ class Gates:
             stops, self._stops = self._stops, [stop for stop in self._stops if stop in held]
             for stop in stops:
                 if stop not in held:
-                    stop.go()
+                    stop.go(self._way_on(stop))
+
+    def _way_on(self, stop: Stop) -> Go:
+        if stop.ends_round and any(point.lies_between(stop.operation) for point in self._points):
+            return Go.SEND_BARRIER_ALONE
+        return Go.RETURN if stop.answered else Go.SEND

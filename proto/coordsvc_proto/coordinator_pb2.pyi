@@ -300,7 +300,7 @@ class RoundStarted(_message.Message):
     def __init__(self, number: _Optional[int] = ..., step: _Optional[int] = ..., members: _Optional[_Union[TaskSet, _Mapping]] = ..., joined: _Optional[_Union[TaskSet, _Mapping]] = ..., departed: _Optional[_Union[TaskSet, _Mapping]] = ..., sole_source: _Optional[int] = ..., preempted: _Optional[_Union[TaskSet, _Mapping]] = ..., rolled_back_from: _Optional[int] = ..., metadata: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class Barrier(_message.Message):
-    __slots__ = ("round", "name", "tasks", "votes_no", "payload", "timeout", "on_timeout")
+    __slots__ = ("round", "name", "tasks", "votes_no", "payload", "timeout", "on_timeout", "begin_loop", "step_unless_ok")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TASKS_FIELD_NUMBER: _ClassVar[int]
@@ -308,6 +308,8 @@ class Barrier(_message.Message):
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     ON_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    BEGIN_LOOP_FIELD_NUMBER: _ClassVar[int]
+    STEP_UNLESS_OK_FIELD_NUMBER: _ClassVar[int]
     round: int
     name: str
     tasks: TaskSet
@@ -315,7 +317,9 @@ class Barrier(_message.Message):
     payload: bytes
     timeout: float
     on_timeout: OnTimeout
-    def __init__(self, round: _Optional[int] = ..., name: _Optional[str] = ..., tasks: _Optional[_Union[TaskSet, _Mapping]] = ..., votes_no: bool = ..., payload: _Optional[bytes] = ..., timeout: _Optional[float] = ..., on_timeout: _Optional[_Union[OnTimeout, str]] = ...) -> None: ...
+    begin_loop: BeginLoop
+    step_unless_ok: int
+    def __init__(self, round: _Optional[int] = ..., name: _Optional[str] = ..., tasks: _Optional[_Union[TaskSet, _Mapping]] = ..., votes_no: bool = ..., payload: _Optional[bytes] = ..., timeout: _Optional[float] = ..., on_timeout: _Optional[_Union[OnTimeout, str]] = ..., begin_loop: _Optional[_Union[BeginLoop, _Mapping]] = ..., step_unless_ok: _Optional[int] = ...) -> None: ...
 
 class SetupBarrier(_message.Message):
     __slots__ = ("name", "tasks", "occurrence", "votes_no", "payload", "timeout")
@@ -409,12 +413,14 @@ class WaitFinished(_message.Message):
     def __init__(self) -> None: ...
 
 class Leave(_message.Message):
-    __slots__ = ("reason", "error")
+    __slots__ = ("reason", "error", "last_round")
     REASON_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    LAST_ROUND_FIELD_NUMBER: _ClassVar[int]
     reason: LeaveReason
     error: str
-    def __init__(self, reason: _Optional[_Union[LeaveReason, str]] = ..., error: _Optional[str] = ...) -> None: ...
+    last_round: int
+    def __init__(self, reason: _Optional[_Union[LeaveReason, str]] = ..., error: _Optional[str] = ..., last_round: _Optional[int] = ...) -> None: ...
 
 class SetKey(_message.Message):
     __slots__ = ("key", "value", "overwrite")

@@ -4,7 +4,7 @@ Each class has the name and the fields of a message in `coordinator.proto`, whic
 """
 
 import math
-from dataclasses import field
+from dataclasses import field, replace
 from enum import IntEnum
 
 from coordsvc_proto import checks
@@ -15,6 +15,8 @@ from coordsvc_proto.value import value
 REVISION = 4
 """Of `coordinator.proto`. Raise it with each release that adds to that file."""
 NONCE_BYTES = 16
+MAX_CALL_ID = 2**64 - 2
+"""A barrier's `begin_loop` takes the id after it, which must fit too."""
 COUNTER_RANGE = range(-(2**63), 2**63)
 
 
@@ -75,10 +77,19 @@ class Barrier:
     payload: bytes | None = None
     timeout: float | None = None
     on_timeout: OnTimeout = OnTimeout.FAIL
+    begin_loop: BeginLoop | None = None
+    step_unless_ok: int | None = None
 
     def __post_init__(self) -> None:
         checks.arrival(self.name, self.payload, self.timeout)
         checks.task_set(self.tasks)
+        checks.count(self.step_unless_ok, "step_unless_ok", "MAX_STEP")
+
+    def begin_loop_after(self, released: "Released") -> BeginLoop:
+        assert self.begin_loop is not None
+        if self.step_unless_ok is None or not (released.departed or released.objected):
+            return self.begin_loop
+        return replace(self.begin_loop, step=self.step_unless_ok)
 
 
 @value
@@ -146,6 +157,7 @@ class WaitFinished:
 class Leave:
     reason: LeaveReason
     error: str = ""
+    last_round: int | None = None
 
     def __post_init__(self) -> None:
         if self.reason is LeaveReason.UNSPECIFIED:
@@ -275,6 +287,8 @@ class Call:
     def __post_init__(self) -> None:
         if self.id < 1:
             raise checks.Invalid("the call has no id; number calls from 1")
+        if self.id > MAX_CALL_ID:
+            raise checks.Invalid(f"the call's id is over {MAX_CALL_ID}; number calls from 1")
         if not 0 <= self.waited < math.inf:
             raise checks.Invalid(f"waited is {self.waited}; give finite seconds from 0 up")
 
@@ -302,6 +316,10 @@ class Error:
     missing: TaskSet = NO_TASKS
     arrived: TaskSet = NO_TASKS
     waiting: dict[str, TaskSet] = field(default_factory=dict)
+
+
+CLOSED = Error(ErrorCode.LEFT, "this client's block has been left; connect again")
+"""What a client answers its own calls with once it has hung up."""
 
 
 @value

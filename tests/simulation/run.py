@@ -42,6 +42,7 @@ FAULTS = (
     "crash before sending",
 )
 RELAY_FAULTS = ("kill relay", "pause relay", "cut relay", "silence relay")
+FEATURES = ("setup", "pairs", "side", "retry", "counter", "cancel", "watch", "end")
 STEP_SECONDS = 1.0
 TIME_TO_RECOVER = 2000.0
 
@@ -62,11 +63,7 @@ class Run:
         if seed % 5 == 4:
             self.cluster.relays = [Relay(self.cluster) for _ in range(chance.randint(1, 2))]
             self.kinds += chance.sample(RELAY_FAULTS, chance.randint(1, len(RELAY_FAULTS)))
-        self.features = {
-            feature
-            for feature in ("setup", "pairs", "side", "retry", "counter", "cancel", "watch")
-            if chance.random() < 0.5
-        }
+        self.features = {feature for feature in FEATURES if chance.random() < 0.5}
         self.fault_count = chance.randint(1, 10) if faults is None else faults
         self.fired = Counter()
         self.problems = []
@@ -165,6 +162,12 @@ class Run:
             await client.barrier("data_ready", payload=b"%d" % client.incarnation)
         async for rnd in client.loop(self.steps, start=lambda: self.saved, **waits):
             with rnd:
+                if "end" in self.features and client.task_id not in rnd.sources:
+                    # The round may begin before any source has heard the last release, and saved.
+                    await worker.sleep(STEP_SECONDS / 4)
+                    if rnd.step > self.saved:
+                        await client.drop_out()
+                        continue
                 if rnd.step > self.saved:
                     self.problems.append(f"step {rnd.step} began with {self.saved} saved")
                 await self.step(worker, client, rnd, waits)
@@ -192,14 +195,42 @@ class Run:
             await self.give_up_the_round(worker, client, waits)
         votes_no = "retry" in self.features and faulty and chance.random() < 0.1
         name = f"end_loop {rnd.number}"
-        done = await client.barrier(name, ok=not votes_no, payload=chance.randbytes(2), **waits)
-        if "retry" in self.features and not done.ok:
+        vote = {"ok": not votes_no, "payload": chance.randbytes(2), **waits}
+        if "end" in self.features and chance.random() < 0.85:
+            await self.end_in_one_trip(worker, client, rnd, name, vote)
+        elif not self.commit(worker, rnd, await client.barrier(name, **vote)):
             rnd.retry()
-            return
+        elif "end" not in self.features:
+            await client.barrier("checkpoint", **waits)
+
+    def commit(self, worker, rnd, done):
+        if "retry" in self.features and not done.ok:
+            return False
         self.saved = max(self.saved, rnd.step + 1)
         if "side" in self.features:
             worker.spawn(self.upload(worker, rnd))
-        await client.barrier("checkpoint", **waits)
+        return True
+
+    async def end_in_one_trip(self, worker, client, rnd, name, vote):
+        async def end():
+            done = await rnd.end(name, retry_unless_ok="retry" in self.features, **vote)
+            self.commit(worker, rnd, done)
+
+        chance = self.random
+        fickle = "cancel" in self.features and self.cluster.clock.now < self.faulty_until
+        if fickle and chance.random() < 0.1:
+            # About a round trip, so that it is sometimes crossed by the release.
+            ending = worker.spawn(end())
+            await worker.sleep(0.1 * chance.random())
+            ending.step(CancelledError())
+            if isinstance(ending.error, Exception):
+                raise ending.error
+            return
+        await end()
+        if chance.random() < 0.3:
+            await worker.sleep(STEP_SECONDS * chance.random())
+        if fickle and chance.random() < 0.05:
+            await client.drop_out()
 
     async def give_up_the_round(self, worker, client, waits):
         if self.random.random() < 0.5:

@@ -12,6 +12,9 @@ from coordsvc.core.jobs.job import Job
 from coordsvc.core.jobs.ledger import Ledger
 from coordsvc.core.jobs.roster import Roster
 from coordsvc.relay.switchboard import Switchboard
+from coordsvc_client import Unsynced
+from coordsvc_client._barriers import Loop
+from coordsvc_client._session.state import Session
 from coordsvc_proto.messages import Barrier, Released
 from tests.simulation.run import Run
 
@@ -112,6 +115,27 @@ def one_of_many_arrivals_is_lost(monkeypatch):
     wrap(monkeypatch, Barriers, "take_routine", take_routine)
 
 
+def a_failed_end_keeps_its_report(monkeypatch):
+    async def end_round(original, loop, rnd, *args):
+        try:
+            return await original(loop, rnd, *args)
+        except Unsynced:
+            loop._round, loop._report = None, rnd.news.step + 1
+            raise
+
+    wrap(monkeypatch, Loop, "_end_round", end_round)
+    # Otherwise the coordinator would have it ask `start` again, which hides the report.
+    monkeypatch.setattr(begin_loop.BeginLoopBarrier, "_is_stale", lambda barrier, request: False)
+
+
+def an_end_is_not_followed_up_after_a_restart(monkeypatch):
+    def follow(original, session, call_id, begin, *args):
+        begin.reconnected = False
+        original(session, call_id, begin, *args)
+
+    wrap(monkeypatch, Session, "_follow", follow)
+
+
 BUGS = {
     "agreement": one_member_misses_the_payloads,
     "no-early-release": a_drop_out_is_counted_twice,
@@ -131,6 +155,8 @@ BUGS = {
         ("progress", a_relay_drops_what_it_holds_when_a_client_goes),
         ("progress", one_of_many_arrivals_is_lost),
         ("the program", a_relay_loses_a_detach),
+        ("the program", a_failed_end_keeps_its_report),
+        ("progress", an_end_is_not_followed_up_after_a_restart),
     ],
 )
 def test_the_checker_catches_its_bug(guarantee, plant, monkeypatch, caplog):

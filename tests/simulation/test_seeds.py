@@ -27,10 +27,11 @@ def test_every_guarantee_holds(first):
         outcomes.update(each.outcome for each in run.cluster.history.operations)
     assert set(fired) == {*FAULTS, *RELAY_FAULTS}
     assert {"UNSYNCED", "BARRIER_TIMEOUT", "SUPERSEDED", "PREEMPTED", "cancelled"} <= set(outcomes)
+    assert outcomes["uncertain"], "no task was lost in the middle of rnd.end"
 
 
 def test_a_seed_replays_exactly():
-    first, second = Run(7), Run(7)
+    first, second = Run(7, faults=10), Run(7, faults=10)
     first.play()
     second.play()
     assert first.cluster.log == second.cluster.log
@@ -41,7 +42,7 @@ def test_a_seed_replays_exactly():
 def test_memory_stays_flat_over_many_rounds_names_and_restarts():
     run = Run(1, steps=1000, faults=300, tasks=3)
     run.kinds = ["kill", "kill all", "duplicate", "lose replies"]
-    run.features = {"setup", "pairs", "side", "counter", "watch"}
+    run.features = {"setup", "pairs", "side", "counter", "watch", "end"}
     assert run.play(sample_memory_every=20) == {}
     assert len(run.cluster.workers) > 100
     assert len(run.cluster.history.memory) > 40

@@ -56,6 +56,7 @@ def test_a_long_run_is_cut_so_that_other_streams_get_their_turn():
     "fault",
     [
         {"id": 0},
+        {"id": 2**64 - 1},
         {"waited": -1},
         {"waited": math.nan},
         {"waited": math.inf},
@@ -83,8 +84,8 @@ class Twins:
         return [self.cores[core].handle(admin.GetJobRequest(job), 0.0).reply for job in JOBS]
 
     def call(self, slot, request):
-        self.last_ids[slot] += 1
-        return slot, m.Call(self.last_ids[slot], request, (self.last_ids[slot] - 1,))
+        call_id = self.last_ids[slot] = self.last_ids[slot] + 2  # A barrier may use the next, too.
+        return slot, m.Call(call_id, request, (call_id - 2, call_id - 1))
 
     def send(self, messages):
         data = b"".join(wire.batch_entry(wire.serialize(m.ClientFrame(*each))) for each in messages)
@@ -125,6 +126,7 @@ def random_messages(chance, twins):
         [
             *[m.BeginLoop(timeout=5), m.Barrier(number, "sync")] * 4,
             m.BeginLoop(step=number, quorum_timeout=5),
+            m.Barrier(number, "sync", begin_loop=m.BeginLoop(number + 1), step_unless_ok=number),
             m.Barrier(number, "sync", votes_no=True),
             m.Barrier(number, "sync", payload=b"x"),
             m.Barrier(number, "sync", TaskSet.of([0, 1, 2])),

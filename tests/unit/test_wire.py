@@ -117,6 +117,8 @@ def scramble(message, chance):
             message.tasks.bounds.extend(sorted(chance.sample(range(5), 2)))
         elif field.name == "samples":
             message.samples.add(metrics={"a": 1})
+        elif field.message_type:
+            scramble(getattr(message, field.name), chance)
         else:
             setattr(message, field.name, chance.choice(pools.get(field.type, [0, 1, 1, 2, 3])))
 

@@ -1,46 +1,29 @@
 """Reports a task's calls to the chaos run or the test that started it, over a Unix socket.
 
-It is imported only where `COORDSVC_PROBE` names that socket. The two ends exchange a line of JSON,
-and then the probe sends frames: `HEADER`, and a protobuf body. Users' bytes go as digests.
+It is imported only where `COORDSVC_PROBE` names that socket. `coordsvc_proto.probe` has the frames.
 """
 
 import itertools
 import json
 import os
 import socket
-import struct
 import threading
 import time
 import weakref
 import zlib
 from contextlib import suppress
 from dataclasses import replace
-from enum import IntEnum
 
 from coordsvc_client._errors import InvalidRequest
-from coordsvc_client._host.tracing import Answered, watch
+from coordsvc_client._host.tracing import watch
 from coordsvc_client._session.caller import Caller
 from coordsvc_proto import messages as m
 from coordsvc_proto import wire
+from coordsvc_proto.probe import DIGEST, GO, HEADER, VERSION, Answered, Frame, Go
 
-VERSION = 1
-HEADER = struct.Struct("!BdQ?I")
-"""The kind, the monotonic time, a call's number, whether it waits for `GO`, and the body's size."""
-GO = struct.Struct("!Q?")
-"""A call's number, and whether this is for its answer."""
-DIGEST = struct.Struct("!II")
-"""A size and a CRC."""
 GATED = m.BeginLoop | m.Barrier | m.SetupBarrier | m.SideBarrier
 
 _open: "weakref.WeakSet[Probe]" = weakref.WeakSet()
-
-
-class Frame(IntEnum):
-    CONNECTED = 0
-    ASKED = 1
-    ANSWERED = 2
-    CANCELLED = 3
-    DISCONNECTED = 4
 
 
 class Probe:
@@ -72,8 +55,26 @@ class Probe:
         watch(caller, self)
 
     def asked(self, request: m.Request) -> Answered:
+        return self._ask(Frame.ASKED, request)[0]
+
+    def asked_to_end(self, request: m.Barrier) -> tuple[Answered, Answered | None]:
+        assert request.begin_loop is not None
+        answered, go = self._ask(Frame.ASKED, request)
+        if go is Go.SEND_BARRIER_ALONE:
+            return answered, None
+        return answered, self._ask(Frame.ASKED_AHEAD, request.begin_loop)[0]
+
+    def awaited(self) -> None:
+        self._send(Frame.AWAITED, 0)
+
+    def disconnected(self) -> None:
+        self._send(Frame.DISCONNECTED, 0)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _ask(self, kind: Frame, request: m.Request) -> tuple[Answered, Go | None]:
         number, gated = next(self._numbers), self._gated and isinstance(request, GATED)
-        self._send(Frame.ASKED, number, m.Call(number, _brief_request(request)), gated)
 
         def answered(answer: m.Answer | None) -> None:
             if answer is None:
@@ -82,25 +83,25 @@ class Probe:
                 body = m.ServerFrame((), (), _brief_answer(answer))
                 self._send(Frame.ANSWERED, number, body, gated)
 
-        return answered
+        call = m.Call(number, _brief_request(request))
+        return answered, self._send(kind, number, call, gated and kind is Frame.ASKED)
 
-    def disconnected(self) -> None:
-        self._send(Frame.DISCONNECTED, 0)
-
-    def close(self) -> None:
-        self._socket.close()
-
-    def _send(self, kind: Frame, number: int, value: object = None, gated: bool = False) -> None:
+    def _send(
+        self, kind: Frame, number: int, value: object = None, gated: bool = False
+    ) -> Go | None:
         body = b"" if value is None else wire.serialize(value)
         if not gated:
             self._write(kind, number, body, gated)
-            return
+            return None
         # It blocks an event loop too: a wait that could be cancelled would be a new way to fail.
         with self._at_gate, suppress(OSError):
             self._write(kind, number, body, gated)
-            go = GO.pack(number, kind is Frame.ANSWERED)
-            while self._socket.recv(GO.size, socket.MSG_WAITALL) not in (go, b""):
-                pass  # For an earlier wait, which a signal handler ended with an exception.
+            while len(word := self._socket.recv(GO.size, socket.MSG_WAITALL)) == GO.size:
+                whose, go = GO.unpack(word)
+                # Others are for an earlier wait, which a signal handler ended with an exception.
+                if whose == number and (go == Go.RETURN) == (kind is Frame.ANSWERED):
+                    return Go(go)
+        return None
 
     def _write(self, kind: Frame, number: int, body: bytes, gated: bool) -> None:
         with self._sending, suppress(OSError):

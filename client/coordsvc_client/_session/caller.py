@@ -7,9 +7,26 @@ from typing import TypeVar
 from coordsvc_client._errors import CoordinationError, InvalidRequest, RoundKey, to_exception
 from coordsvc_client._session.state import Session
 from coordsvc_client._session.waiters import Waiter
-from coordsvc_proto.messages import Answer, Error, Request
+from coordsvc_proto.messages import Answer, Barrier, Error, Released, Request
 
 _A = TypeVar("_A")
+
+
+class NextRound:
+    """The begin_loop that goes with a round's last barrier, until a caller takes its answer."""
+
+    def __init__(self) -> None:
+        self.call_id = 0
+        """0 unless the call stands."""
+        self.step: int | None = None
+        """The one that it reports."""
+        self.answer: Answer | None = None
+        self.waiter: Waiter | None = None
+
+    def deliver(self, answer: Answer) -> None:
+        self.answer = answer
+        if (waiter := self.waiter) is not None:
+            waiter.deliver(answer)
 
 
 class Caller:
@@ -45,6 +62,46 @@ class Caller:
             raise
         assert answer is not None
         return answer
+
+    async def end_round(self, request: Barrier, next_round: NextRound) -> Answer:
+        """The barrier's answer. `next_round` then stands if that is a release."""
+        self.check_process()
+        waiter = self.new_waiter()
+        call_id = self.session.submit_with_begin_loop(request, waiter.deliver, next_round.deliver)
+        next_round.call_id = call_id + 1
+        try:
+            answer = await waiter.wait()
+        except BaseException:
+            # First, or a task that has been released could be admitted between the two.
+            self.withdraw(next_round)
+            self.session.abandon(call_id, request)
+            raise
+        assert answer is not None
+        if isinstance(answer, Released):
+            next_round.step = request.begin_loop_after(answer).step
+        else:
+            next_round.call_id = 0
+        return answer
+
+    async def answer_for(self, next_round: NextRound) -> Answer:
+        if next_round.answer is None:
+            # Only now, since this may be another thread or event loop than the barrier's.
+            waiter = next_round.waiter = self.new_waiter()
+            try:
+                if next_round.answer is None:
+                    await waiter.wait()
+            except BaseException:
+                self.withdraw(next_round)
+                raise
+        assert next_round.answer is not None
+        next_round.call_id = 0
+        return next_round.answer
+
+    def withdraw(self, next_round: NextRound) -> None:
+        """Drops the task out, if that call stands."""
+        call_id, next_round.call_id = next_round.call_id, 0
+        if call_id:
+            self.session.withdraw_begin_loop(call_id)
 
     async def call(self, request: Request, kind: type[_A], round_number: int | None = None) -> _A:
         return self.expect(await self.answer_to(request), kind, round_number)

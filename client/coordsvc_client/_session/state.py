@@ -15,6 +15,9 @@ from coordsvc_proto.status import Sample
 
 Deliver = Callable[[m.Answer], None]
 
+_CARRIES_BEGIN_LOOP = 4
+"""The first revision that reads `Barrier.begin_loop`."""
+
 
 @dataclass(slots=True)
 class _Pending:
@@ -22,6 +25,9 @@ class _Pending:
     deliver: Deliver | None
     started: float
     abandoned: bool = False
+    carried: bool = False
+    """A begin_loop inside the call before it, whose barrier is not known to have released."""
+    reconnected: bool = False
 
 
 class Session:
@@ -43,6 +49,7 @@ class Session:
         self._attempt = 0
         self._mark = b""
         self._welcomed_now = False
+        self._revision = 0
         self._last_id = 0
         self._pending: dict[int, _Pending] = {}
         self._unsent: OrderedDict[int, None] = OrderedDict()
@@ -59,8 +66,10 @@ class Session:
     @property
     def leaving_as_done(self) -> bool:
         with self._lock:
-            done = m.Leave(m.LeaveReason.DONE)
-            return any(each.request == done for each in self._pending.values())
+            return any(
+                isinstance(each.request, m.Leave) and each.request.reason is m.LeaveReason.DONE
+                for each in self._pending.values()
+            )
 
     def submit(self, request: m.Request, deliver: Deliver | None, waited: float = 0.0) -> int:
         with self._lock:
@@ -70,6 +79,29 @@ class Session:
             call_id = self._queue(request, deliver, waited)
         self.wake()
         return call_id
+
+    def submit_with_begin_loop(
+        self, request: m.Barrier, deliver: Deliver, deliver_round: Deliver
+    ) -> int:
+        """Returns the barrier's id. Its `begin_loop` has the next, and no answer if that fails."""
+        assert request.begin_loop is not None
+        with self._lock:
+            self._queue_notice()
+            self._queue_samples()
+            call_id = self._queue(request, deliver, ids=2)
+            if self.ended is None:
+                carried = _Pending(request.begin_loop, deliver_round, 0.0, carried=True)
+                self._pending[call_id + 1] = carried
+        self.wake()
+        return call_id
+
+    def withdraw_begin_loop(self, call_id: int) -> None:
+        """Takes back one that went with a barrier, however far that has got, and drops out."""
+        with self._lock:
+            # The coordinator may never have made this call, and then it will never answer it.
+            self._pending.pop(call_id, None)
+            self._unsent.pop(call_id, None)
+            self.submit(m.Cancel(call_id, drop_out=True), None)
 
     def abandon(self, call_id: int, request: m.Request) -> None:
         """Its caller has stopped waiting."""
@@ -108,7 +140,11 @@ class Session:
         with self._lock:
             self._welcomed_now = False
             self._pending = {id_: each for id_, each in self._pending.items() if not each.abandoned}
-            self._unsent = OrderedDict.fromkeys(self._pending)
+            self._unsent = OrderedDict.fromkeys(
+                id_ for id_, each in self._pending.items() if not each.carried
+            )
+            for each in self._pending.values():
+                each.reconnected = True
             self._acks.clear()
             self._attempt += 1
             return replace(
@@ -153,7 +189,7 @@ class Session:
             if isinstance(body, m.Goodbye):
                 self.end(body.error)
             elif isinstance(body, m.Welcome):
-                self._welcomed_now = True
+                self._welcomed_now, self._revision = True, body.revision
                 if self.welcome is None:
                     self.welcome = body
                     self.on_first_word(m.Done())
@@ -188,8 +224,23 @@ class Session:
             self._unclaimed.on_delivery(pending.request, answer)
             if pending.deliver is None:
                 self._unclaimed.on_cancel(pending.request)
+        elif (following := self._pending.get(call_id + 1)) is not None and following.carried:
+            assert isinstance(pending.request, m.Barrier)
+            self._follow(call_id + 1, following, pending.request, answer)
         if pending.deliver is not None:
             pending.deliver(answer)
+
+    def _follow(self, call_id: int, begin: _Pending, barrier: m.Barrier, answer: m.Answer) -> None:
+        """The barrier that carried this begin_loop has its answer."""
+        if not isinstance(answer, m.Released):
+            del self._pending[call_id]
+            self._acks.append(call_id)  # A task that was lost may have an answer kept for it.
+            return
+        begin.request, begin.started = barrier.begin_loop_after(answer), self._clock()
+        begin.carried = False
+        # A coordinator that has restarted keeps the release, but not the arrival after it.
+        if begin.reconnected or self._revision < _CARRIES_BEGIN_LOOP:
+            self._unsent[call_id] = None
 
     def _follows_unanswered_cancel(self, call_id: int, request: m.SideBarrier) -> bool:
         """Then it waits a round trip, since that answer may be the release that it wants."""
@@ -201,8 +252,10 @@ class Session:
             if id_ < call_id and isinstance(each.request, m.Cancel)
         )
 
-    def _queue(self, request: m.Request, deliver: Deliver | None, waited: float = 0.0) -> int:
-        self._last_id = call_id = self._last_id + 1
+    def _queue(
+        self, request: m.Request, deliver: Deliver | None, waited: float = 0.0, ids: int = 1
+    ) -> int:
+        call_id, self._last_id = self._last_id + 1, self._last_id + ids
         if self.ended is None:
             self._pending[call_id] = _Pending(request, deliver, self._clock() - waited)
             self._unsent[call_id] = None

@@ -27,6 +27,8 @@ BARRIERS: tuple[Kind, ...] = ("begin_loop", "barrier", "setup", "side")
 OK = "ok"
 OPEN = "open"
 CANCELLED = "cancelled"
+UNCERTAIN = "uncertain"
+"""A `rnd.end` whose task was lost before it heard. It may have passed, into the next round."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +56,7 @@ class Operation:
     start: float
     end: float | None = None
     outcome: str = OPEN
-    """`OK`, `OPEN`, `CANCELLED`, or the name of an error code."""
+    """`OK`, `OPEN`, `CANCELLED`, `UNCERTAIN`, or the name of an error code."""
     name: str = ""
     """The barrier, the kind of request with its key, or the reason for leaving."""
     error: str = ""
@@ -68,6 +70,15 @@ class Operation:
     """When its timeout may drop other tasks out."""
     round: RoundView | None = None
     release: Release | None = None
+    ahead: bool = False
+    """A begin_loop that was sent with the barrier before it, and so has the same start."""
+    awaited: float | None = None
+    """When the program began to wait for such a call."""
+
+    @property
+    def waits_from(self) -> float | None:
+        """None if the program never waited for it."""
+        return self.awaited if self.ahead else self.start
 
     @property
     def ended(self) -> float:

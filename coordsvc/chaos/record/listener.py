@@ -12,9 +12,9 @@ from typing import Any
 from coordsvc.chaos.clock import Clock
 from coordsvc.chaos.record.history import History, Operation
 from coordsvc.chaos.record.recorder import Recorder
-from coordsvc_client._host.probe import DIGEST, GO, HEADER, VERSION, Frame
 from coordsvc_proto import messages as m
 from coordsvc_proto import wire
+from coordsvc_proto.probe import DIGEST, GO, HEADER, VERSION, Frame, Go
 
 _LONGEST_DIRECTORY = 64  # A Unix socket's whole path must fit in about 100 bytes.
 _KEY_OVERHEAD = 1024
@@ -47,7 +47,9 @@ class Stop:
 
     operation: Operation
     answered: bool
-    go: Callable[[], None]
+    ends_round: bool
+    """It is about to send this barrier and its next begin_loop as one request."""
+    go: Callable[[Go], None]
 
 
 class Listener:
@@ -96,7 +98,7 @@ class Listener:
 
     def _greet(self, line: bytes, writer: asyncio.StreamWriter) -> Connection | None:
         greeting, connection = json.loads(line), None
-        if greeting.pop("version") == VERSION:
+        if greeting.pop("version") <= VERSION:
             refusal = self._admit(connection := Connection(**greeting))
         else:
             refusal = "this worker and its chaos test use different releases of coordsvc; use one"
@@ -121,12 +123,15 @@ class Listener:
                     recorder = Recorder(connection.task, number, lambda: self._frame_time, sink)
                 elif kind == Frame.DISCONNECTED:
                     recorder.disconnected()
+                elif kind == Frame.AWAITED:
+                    recorder.awaited()
                 else:
-                    operation = self._take_call(connection, recorder, kind, number, body)
+                    operation, request = self._take_call(connection, recorder, kind, number, body)
                     if gated and self._on_stop is not None:
                         answered = kind != Frame.ASKED
-                        go = partial(_send, writer, GO.pack(number, answered))
-                        self._on_stop(Stop(operation, answered, go))
+                        ends = isinstance(request, m.Barrier) and request.begin_loop is not None
+                        go = partial(_send_go, writer, number)
+                        self._on_stop(Stop(operation, answered, ends and not answered, go))
         finally:
             connection.closed = True
             if recorder is not None:
@@ -135,21 +140,22 @@ class Listener:
 
     def _take_call(
         self, connection: Connection, recorder: Recorder, kind: int, number: int, body: bytes
-    ) -> Operation:
-        if kind == Frame.ASKED:
+    ) -> tuple[Operation, m.Request]:
+        if kind in (Frame.ASKED, Frame.ASKED_AHEAD):
+            begin = recorder.begin if kind == Frame.ASKED else recorder.begin_ahead
             request = wire.parse(m.Call, body).request
-            connection.open_calls[number] = (operation := recorder.begin(request), request)
+            connection.open_calls[number] = (operation := begin(request), request)
             if isinstance(request, m.SetKey | m.IncrementKey):
                 value = getattr(request, "value", b"")
                 size = DIGEST.unpack(value)[0] if value else 0
                 self._history.memory_allowance += _KEY_OVERHEAD + size * _COPIES_OF_A_VALUE
-            return operation
+            return operation, request
         operation, request = connection.open_calls.pop(number)
         answer = wire.parse(m.ServerFrame, body).body if kind == Frame.ANSWERED else None
         assert not isinstance(answer, m.Welcome | m.Goodbye)
         recorder.end(operation, request, answer)
         connection.done |= operation.left_as_done
-        return operation
+        return operation, request
 
 
 def private_directory() -> Path:
@@ -159,6 +165,6 @@ def private_directory() -> Path:
     return Path(tempfile.mkdtemp(prefix="coordsvc-", dir=parent if short else "/tmp"))
 
 
-def _send(writer: asyncio.StreamWriter, data: bytes) -> None:
+def _send_go(writer: asyncio.StreamWriter, number: int, go: Go) -> None:
     if not writer.is_closing():
-        writer.write(data)
+        writer.write(GO.pack(number, go))

@@ -4,11 +4,10 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from coordsvc.chaos.record.history import CANCELLED, OK, Kind, Operation, RoundView
-from coordsvc_client._host.tracing import Answered
-from coordsvc_client._lifetime import CLOSED
-from coordsvc_client._round import Membership, make_release
+from coordsvc.chaos.record.history import CANCELLED, OK, UNCERTAIN, Kind, Operation, RoundView
 from coordsvc_proto import messages as m
+from coordsvc_proto.membership import Membership, make_release
+from coordsvc_proto.probe import Answered
 from coordsvc_proto.taskset import NO_TASKS
 
 _KINDS: dict[type, Kind] = {
@@ -41,13 +40,34 @@ class Recorder:
         self._latest = 0
         self._metadata: dict[int, bytes] = {}
         self._uses: Counter[tuple[int, str, tuple[int, ...] | None]] = Counter()
+        self._ahead: Operation | None = None
+        """The begin_loop of its last `rnd.end`."""
+        self._disconnected_since_ahead = False
+        self._gave_up_begin_loop = False
         self._note("connect")
 
     def asked(self, request: m.Request) -> Answered:
         return partial(self.end, self.begin(request), request)
 
+    def asked_to_end(self, request: m.Barrier) -> tuple[Answered, Answered | None]:
+        following = request.begin_loop
+        assert following is not None
+        return self.asked(request), partial(self.end, self.begin_ahead(following), following)
+
+    def awaited(self) -> None:
+        assert self._ahead is not None
+        self._ahead.awaited = self._clock()
+
+    def begin_ahead(self, request: m.Request) -> Operation:
+        self._ahead, self._disconnected_since_ahead = self.begin(request), False
+        self._ahead.ahead = True
+        return self._ahead
+
     def begin(self, request: m.Request) -> Operation:
         operation = Operation(*self._who, _KINDS.get(type(request), "other"), self._clock())
+        if isinstance(request, m.DropOut) and self._gave_up_begin_loop:
+            # That has dropped it out already, perhaps of a round that it never heard of.
+            operation.kind, operation.name = "other", "DropOut"
         excludes = isinstance(request, m.BeginLoop | m.Barrier) and request.on_timeout
         if excludes and (timeout := getattr(request, "timeout", None)) is not None:
             operation.excludes_at = operation.start + timeout
@@ -67,7 +87,7 @@ class Recorder:
     def end(self, operation: Operation, request: m.Request, answer: m.Answer | None) -> None:
         if isinstance(request, m.Leave) and isinstance(answer, m.Error):
             # The coordinator confirms a leaving by ending the session. So does a client in a hurry.
-            confirmed = answer.code is m.ErrorCode.LEFT and answer != CLOSED
+            confirmed = answer.code is m.ErrorCode.LEFT and answer != m.CLOSED
             answer = m.Done() if confirmed else answer
         operation.end, operation.outcome = self._clock(), CANCELLED if answer is None else OK
         if isinstance(answer, m.Error):
@@ -81,12 +101,19 @@ class Recorder:
             if isinstance(request, m.SideBarrier):
                 departed = self._rounds[request.round][1].tasks - present
             operation.release = make_release(answer, tuple(present), departed)
+        if isinstance(request, m.BeginLoop):
+            self._gave_up_begin_loop = answer is None or (
+                self._gave_up_begin_loop and operation.round is None
+            )
+        elif isinstance(request, m.Barrier) and self._ahead and self._ahead.end is None:
+            self._end_carrier(operation, request, answer, self._ahead)
         # An in-round timeout ends a use for everyone, but a side barrier's only for its caller.
         timed_out = isinstance(request, m.Barrier) and operation.outcome == "BARRIER_TIMEOUT"
         if operation.use is not None and (operation.release is not None or timed_out):
             self._uses[operation.use[:3]] += 1
 
     def disconnected(self) -> None:
+        self._disconnected_since_ahead = True
         self._note("disconnect")
 
     def exited(self) -> None:
@@ -95,6 +122,17 @@ class Recorder:
     def _note(self, kind: Kind) -> None:
         now = self._clock()
         self._sink(Operation(*self._who, kind, now, now, OK))
+
+    def _end_carrier(
+        self, barrier: Operation, request: m.Barrier, answer: m.Answer | None, ahead: Operation
+    ) -> None:
+        if isinstance(answer, m.Released):
+            ahead.step = request.begin_loop_after(answer).step
+        elif barrier.outcome == "UNSYNCED" and self._disconnected_since_ahead:
+            barrier.outcome = UNCERTAIN
+            self._gave_up_begin_loop = True
+        elif answer is not None:
+            ahead.excludes_at = None  # It never arrived, so its timeout explains no drop-out.
 
     def _describe_arrival(
         self, operation: Operation, request: m.Barrier | m.SetupBarrier | m.SideBarrier

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal
 
-from coordsvc.chaos.record.history import OK, OPEN, History, Operation, by_task
+from coordsvc.chaos.record.history import OK, OPEN, UNCERTAIN, History, Operation, by_task
 
 State = Literal["computing", "waiting", "unsynced", "dead"]
 _WAITS = ("begin_loop", "barrier", "setup")
@@ -114,16 +114,18 @@ class _Row:
         return [each for each in whole if each.end > each.start]
 
     def _wait(self, call: Operation) -> None:
+        if call.waits_from is None:
+            return
         outcome = "" if call.outcome in (OK, OPEN) else f"; then: {call.error or call.outcome}"
         at = f"at {call.name}{outcome}"
-        self._change(call.start, "waiting", at, f"waiting {at}")
+        self._change(call.waits_from, "waiting", at, f"waiting {at}")
         if call.end is None:
             return
         self._catch_up(call.end)
         if call.round is not None:
             self._round = call.round.number
             self._out_at = self._left_out.get((call.task, self._round), math.inf)
-        elif call.outcome in ("UNSYNCED", "PREEMPTED", "SUPERSEDED"):
+        elif call.outcome in ("UNSYNCED", UNCERTAIN, "PREEMPTED", "SUPERSEDED"):
             self._out_at = min(self._out_at, call.end)
         after = f"after {call.name}"
         self._change(call.end, "computing", after, after)

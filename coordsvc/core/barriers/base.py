@@ -26,6 +26,7 @@ class Context:
     roster: Roster
     ledger: Ledger
     drop_out: Callable[[Client, str], None]
+    go_on_to_begin_loop: Callable[[list[OpenCall], Released], None]
     unsettled: dict["Gathering", None] = field(default_factory=dict)
     """Barriers to look at again before the event ends. No others are, to keep arrivals O(1)."""
 

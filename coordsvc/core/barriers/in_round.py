@@ -32,6 +32,7 @@ class InRoundBarriers:
         use.check_is_new(client)
         use.ballot.cast(client.id, request)
         use.add(call)
+        call.ends_round = request if request.begin_loop else None
         if not call.threaded:
             client.wait = call
 
@@ -39,8 +40,10 @@ class InRoundBarriers:
         """For synced tasks that wait nowhere, and a request for which `is_routine` holds."""
         key = (request.name, None)
         (self.open.get(key) or _Use(self, key, request)).add(*calls)
+        ends_round = request if request.begin_loop else None
         for call in calls:
             call.client.wait = call
+            call.ends_round = ends_round
 
     def is_routine(self, request: Barrier) -> bool:
         """It is for all tasks, has nothing to put on the ballot, and cannot be refused."""
@@ -132,7 +135,9 @@ class _Use(Gathering):
             released = self.ballot.result(None, departed)
             self.note_release("in_round")
             note_lateness(self.waits.values())
-            self.context.ledger.answer(self.vacate(), released, void_if_lost=True)
+            calls = self.vacate()
+            self.context.ledger.answer(calls, released, void_if_lost=True)
+            self.context.go_on_to_begin_loop(calls, released)
 
     def missing(self) -> TaskSet:
         return self.context.roster.synced_among(self._tasks) - self.arrived()

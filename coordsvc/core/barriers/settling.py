@@ -10,7 +10,7 @@ from coordsvc.core.barriers.roll_calls import RollCalls
 from coordsvc.core.barriers.setup import SetupBarriers
 from coordsvc.core.barriers.side import SideBarriers
 from coordsvc.core.barriers.watches import DepartureWatches
-from coordsvc.core.jobs.client import Client, OpenCall
+from coordsvc.core.jobs.client import Client, OpenCall, Refusal
 from coordsvc.core.jobs.ledger import Ledger
 from coordsvc.core.jobs.roster import Roster
 from coordsvc.core.persistence.records import Presence
@@ -22,6 +22,7 @@ from coordsvc_proto.messages import (
     BeginLoop,
     Error,
     ErrorCode,
+    Released,
     Request,
     SetupBarrier,
     SideBarrier,
@@ -34,7 +35,7 @@ BarrierRequest = BeginLoop | Barrier | SetupBarrier | SideBarrier | WaitDepartur
 
 class Barriers:
     def __init__(self, scope: Scope, roster: Roster, ledger: Ledger) -> None:
-        self._context = Context(scope, roster, ledger, self.drop_out)
+        self._context = Context(scope, roster, ledger, self.drop_out, self._go_on_to_begin_loop)
         self.in_round = InRoundBarriers(self._context)
         self.side = SideBarriers(self._context)
         self.setup = SetupBarriers(self._context)
@@ -100,6 +101,16 @@ class Barriers:
             self.roll_calls.on_change(client)
         self._departures.on_drop(synced_since)
 
+    def drop_joiners_left_alone(self, last_round: int) -> None:
+        """A member is done after that round, but its last call may have started the next.
+
+        If no other member is left, those that were admitted then have nobody to copy from.
+        """
+        synced = self._context.roster.synced.values()
+        if not any(client.synced_ever_since(last_round) for client in synced):
+            for joiner in list(synced):
+                self.drop_out(joiner, "the round's sources were done before it began")
+
     def on_grace_end(self, client: Client) -> None:
         for call in client.calls.values():
             if isinstance(call.place, Gathering):
@@ -128,6 +139,26 @@ class Barriers:
         uses = (self.setup.open.values(), self.in_round.open.values(), self.side.open.values())
         for group in ([self.begin_loop], *uses, self.roll_calls.open.values()):
             yield from (gathering for gathering in group if gathering.waits)
+
+    def _go_on_to_begin_loop(self, passed: list[OpenCall], released: Released) -> None:
+        """Makes the calls that came along with this barrier's, as if they had just arrived.
+
+        Like any arrival they are not stored, so after a restart their clients send them.
+        """
+        ledger, now = self._context.ledger, self._context.scope.world.now
+        by_request: dict[int, tuple[Barrier, list[OpenCall]]] = {}
+        for call in passed:
+            if (request := call.ends_round) is not None:
+                following = OpenCall(call.client, call.id + 1, now)
+                if not ledger.knows(following):
+                    by_request.setdefault(id(request), (request, []))[1].append(following)
+        for request, calls in by_request.values():
+            begin_loop = request.begin_loop_after(released)
+            for call in self.take_routine(calls, begin_loop):
+                try:
+                    self.begin_loop.arrive(call, begin_loop)
+                except Refusal as refused:
+                    ledger.reply([call], refused.error)
 
     def _arrive_threaded(self, call: OpenCall, request: ThreadedBarrier | RollCall) -> None:
         self._context.ledger.check_room_to_wait(call.client)

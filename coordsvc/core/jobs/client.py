@@ -7,7 +7,7 @@ from coordsvc.core.events import Link
 from coordsvc.core.jobs.reports import Reports
 from coordsvc.core.persistence.records import AnswerRecord, ClientRecord, Presence
 from coordsvc.core.timers import Timer
-from coordsvc_proto.messages import Error, ErrorCode
+from coordsvc_proto.messages import Barrier, Error, ErrorCode
 
 _STORED_FIELDS = [stored.name for stored in fields(ClientRecord)]
 
@@ -41,6 +41,8 @@ class OpenCall:
     threaded: bool = False
     """At a barrier, and not as the client's one `wait`."""
     standing: bool = False
+    ends_round: Barrier | None = None
+    """Its request, if that carries the `begin_loop` to follow its release."""
 
 
 @dataclass(slots=True, eq=False)

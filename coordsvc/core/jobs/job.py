@@ -121,9 +121,13 @@ class Job:
             self.scope.log("failed", f"{client} failed: {request.error}", client.id, warning=True)
         else:
             self.scope.log("left", f"{client} left, {request.reason.name.lower()}", client.id)
+        last_round = request.last_round
+        was_source = last_round is not None and client.synced_ever_since(last_round)
         self._retire(client, presence, _LEFT, "it left")
         if presence is Presence.DONE:
             self.roster.note_done(client)
+            if was_source and last_round is not None:
+                self.barriers.drop_joiners_left_alone(last_round)
         elif presence is Presence.FAILED and not client.recoverable:
             self.fail(f"{client} is not recoverable, and failed: {request.error}")
         elif client.is_observer and not client.recoverable:

@@ -36,6 +36,9 @@ class Ledger:
             return False
         return True
 
+    def knows(self, call: OpenCall) -> bool:
+        return call.id in call.client.calls or call.id in call.client.answers
+
     def check_room_to_wait(self, client: Client) -> None:
         checks.within(
             "MAX_OPEN_WAITS",
