@@ -1,6 +1,7 @@
 """The operators' side of the protocol, for the command line and the launcher."""
 
-from collections import deque
+import random
+import time
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -9,8 +10,9 @@ import grpc
 from coordsvc_client import AccessDenied, CoordinatorUnavailable, InvalidRequest
 from coordsvc_proto import admin, wire
 from coordsvc_proto.net.address import Address
-from coordsvc_proto.net.channel import HEALTH, open_channel, resolve
+from coordsvc_proto.net.channel import HEALTH, open_channel, try_resolve
 from coordsvc_proto.net.credentials import NO_CREDENTIALS, Credentials
+from coordsvc_proto.net.dialler import Dial, Dialler, Resolve
 from coordsvc_proto.net.tls_diagnosis import why_denied
 
 _R = TypeVar("_R")
@@ -33,44 +35,38 @@ def ask(
 ) -> _R:
     """Tries each address once, and blocks until one answers or `abandoned` is done."""
     method = f"/{wire.SERVICE}/{admin.METHODS[type(command)]}"
-    failure, met_a_standby = "", False
-    # One of several that is silent, as a leader's dead machine is, goes to the back of the queue.
-    queue = deque((named, len(addresses) > 1) for named in addresses)
-    while queue:
-        named, probe = queue.popleft()
-        try:
-            candidates = resolve(named)
-        except OSError as error:
-            failure = f"cannot resolve {named.host}: {error}"
+    dialler, met_a_standby = Dialler(addresses, 0, random.random), False
+    while isinstance(step := dialler.next_step(time.monotonic()), Resolve | Dial):
+        if isinstance(step, Resolve):
+            dialler.resolved(try_resolve(step.named))
             continue
-        for numeric in candidates:
-            try:
-                with open_channel(named, numeric, credentials.tls) as channel:
-                    if probe and _is_silent(channel, abandoned):
-                        queue.append((named, False))
-                        break
-                    request = wire.serialize(command)
-                    reply = _call(channel, method, request, timeout, abandoned, credentials)
-                    return wire.parse(kind, reply)
-            except grpc.FutureCancelledError:
-                raise CoordinatorUnavailable("the question was abandoned") from None
-            except grpc.RpcError as error:
-                failure = str(error.details())
-                met_a_standby |= failure == wire.NOT_LEADING
-                if why := why_denied(numeric, credentials.tls, error.code(), failure):
-                    raise AccessDenied(f"{named} {why}") from None
-                if error.code() is grpc.StatusCode.NOT_FOUND:
-                    raise UnknownJob(failure) from None
-                if error.code() in _REFUSALS:
-                    raise InvalidRequest(failure) from None
-    where = ",".join(map(str, addresses))
+        try:
+            with open_channel(step.named, step.numeric, credentials.tls) as channel:
+                # A leader's dead machine is silent, and must not hold up the question.
+                if dialler.may_postpone and _is_silent(channel, abandoned):
+                    dialler.postpone()
+                    continue
+                request = wire.serialize(command)
+                reply = _call(channel, method, request, timeout, abandoned, credentials)
+                return wire.parse(kind, reply)
+        except grpc.FutureCancelledError:
+            raise CoordinatorUnavailable("the question was abandoned") from None
+        except grpc.RpcError as error:
+            dialler.ended(failure := str(error.details()))
+            met_a_standby |= failure == wire.NOT_LEADING
+            if why := why_denied(step.numeric, credentials.tls, error.code(), failure):
+                raise AccessDenied(f"{step.named} {why}") from None
+            if error.code() is grpc.StatusCode.NOT_FOUND:
+                raise UnknownJob(failure) from None
+            if error.code() in _REFUSALS:
+                raise InvalidRequest(failure) from None
     if met_a_standby:
         raise CoordinatorUnavailable(
-            f"no coordinator at {where} is leading; give every coordinator's --address, with "
-            "commas, or try again when one has taken over"
+            f"no coordinator at {dialler.where} is leading; give every coordinator's --address, "
+            "with commas, or try again when one has taken over"
         )
     raise CoordinatorUnavailable(
-        f"no coordinator answered at {where} ({failure}); "
+        f"no coordinator answered at {dialler.where} ({dialler.failure}); "
         "start one with coordsvc serve, or give its --address"
     )
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
+from coordsvc.background import Background
 from coordsvc.chaos.clock import Clock
 from coordsvc.chaos.inject.proxy import Proxy
 from coordsvc.chaos.inject.server_process import ServerProcess
@@ -42,6 +43,8 @@ class Rig:
         self.proxies: dict[int, Proxy] = {}
         self.refusal: str | None = None
         """Why a worker was not let in."""
+        self.background = Background()
+        """A failure here voids the history, and `close` raises it."""
         self._write = write
         self._running: dict[str, Worker] = {}
         self._any_admitted = False
@@ -58,7 +61,7 @@ class Rig:
 
     async def open(self) -> None:
         """`close` must follow, even if this fails."""
-        self._sampler = asyncio.create_task(self._sample_memory())
+        self.background.start(self._sample_memory())
         await self._listener.start(self._directory)
         for server in (self.coordinator, *self.relays):
             await server.start()
@@ -70,7 +73,6 @@ class Rig:
                 self.history.job_state, self.history.job_reason = status.state, status.reason
         finally:
             self.history.stopped_at = self.clock()
-            self._sampler.cancel()
             workers = list(self._running.values())
             for worker in workers:
                 worker.kill()
@@ -82,6 +84,7 @@ class Rig:
             for proxy in self.proxies.values():
                 proxy.close()
             shutil.rmtree(self._directory, ignore_errors=True)
+            await self.background.stop()
 
     @property
     def running(self) -> list[Worker]:

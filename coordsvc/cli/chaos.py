@@ -129,14 +129,14 @@ async def _run(rig: Rig, campaign: Campaign) -> int | None:
 
     async def work() -> None:
         await rig.open()
-        await campaign.run()
+        await rig.background.run_until(campaign.run())
 
     def stop(number: int) -> None:
         heard.append(number)
         if working.cancel():
             rig.history.calm_since = None
 
-    working = asyncio.create_task(work())
+    working = asyncio.create_task(work())  # noqa: TID251 (It is awaited below.)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, stop, number)

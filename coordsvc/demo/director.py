@@ -11,6 +11,7 @@ from pathlib import Path
 
 import coordsvc_client
 from coordsvc import demo
+from coordsvc.background import alongside
 from coordsvc.core import Timing
 from coordsvc.demo.display import Display
 from coordsvc.demo.recording import Recording
@@ -53,15 +54,11 @@ async def _run(display: Display, environment: dict[str, str], on_kill: Callable[
         ) as observer,
     ):
         launcher = Launcher(plan, [server.address], display.write_lines)
-        roles = [
-            asyncio.create_task(_kill(observer, launcher, display, on_kill)),
-            asyncio.create_task(_film(observer, launcher, display)),
-        ]
+        roles = _kill(observer, launcher, display, on_kill), _film(observer, launcher, display)
         try:
-            exit_status = await server.run_until(launcher.run())
+            async with alongside(*roles):
+                exit_status = await server.run_until(launcher.run())
         finally:
-            for role in roles:
-                role.cancel()
             display.show(None, set())
         try:
             seen = await observer.kv.list("")

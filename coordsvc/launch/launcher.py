@@ -8,12 +8,15 @@ import threading
 import time
 from contextlib import suppress
 
+from coordsvc.background import alongside
 from coordsvc.launch.output import Write, write_whole
 from coordsvc.launch.plan import Plan
+from coordsvc.launch.process import StartError
 from coordsvc.launch.remote_job import RemoteJob
 from coordsvc.launch.restarts import Restarts
 from coordsvc.launch.site import Site, ThisMachine, Worker
 from coordsvc.launch.stragglers import Stragglers
+from coordsvc_client import AccessDenied
 from coordsvc_proto.net.address import Address
 from coordsvc_proto.status import JobStatus
 from coordsvc_proto.taskset import TaskSet
@@ -82,14 +85,9 @@ class Launcher:
                 signal.signal(number, before[number] or signal.SIG_DFL)
 
     async def _run_workers(self) -> None:
-        workers = [asyncio.create_task(self._keep_running(each)) for each in self._plan.task_ids]
-        watch = asyncio.create_task(self._watch())
-        try:
-            await asyncio.gather(*workers)
-        finally:
-            for task in (watch, *workers):
-                task.cancel()
-            await asyncio.gather(watch, *workers, return_exceptions=True)
+        async with alongside(self._watch(), routine=(StartError, AccessDenied)) as background:
+            workers = [background.start(self._keep_running(each)) for each in self._plan.task_ids]
+            await asyncio.wait(workers)
 
     async def _keep_running(self, task_id: int) -> None:
         restarts = Restarts(self._plan.max_restarts)

@@ -5,9 +5,11 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import TypeVar
 
 from coordsvc.admin_client import UnknownJob, ask
+from coordsvc.background import in_executor
 from coordsvc_client import AccessDenied, CoordinationError, CoordinatorUnavailable
 from coordsvc_proto import admin
 from coordsvc_proto.messages import Done
@@ -126,13 +128,14 @@ class RemoteJob:
             return None
         reply = None
         abandoned: Future[None] = Future()
+        question = partial(
+            ask, self._addresses, command, kind, _ASK_TIMEOUT, abandoned, self._credentials
+        )
         deadline = asyncio.timeout(_HURRIED_TIMEOUT if self._hurried else None)
         try:
             async with deadline:
                 self._deadlines.add(deadline)
-                reply = await asyncio.to_thread(
-                    ask, self._addresses, command, kind, _ASK_TIMEOUT, abandoned, self._credentials
-                )
+                reply = await in_executor(question, routine=(CoordinationError,))
             self.answered = True
         except TimeoutError:
             self.answered, self._out_of_time = False, True

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 
 import grpc
 
+from coordsvc.background import alongside
 from coordsvc.relay.switchboard import Body, Line
 from coordsvc.relay.trunk import Trunk
 from coordsvc.server.budget import Budget
@@ -27,20 +28,20 @@ class Downstream:
 
     async def serve(self, batches: AsyncIterator[bytes]) -> tuple[grpc.StatusCode, str] | None:
         """Returns the status to end with, unless all is well."""
-        writer = asyncio.create_task(self._outbox.write_for_ever())
-        try:
-            async with self._patience:
-                return await self._read_to_end(batches)
-        except TimeoutError:
-            return grpc.StatusCode.RESOURCE_EXHAUSTED, (
-                "the answers that this client has not read are over the relay's limit "
-                f"MAX_RELAY_BACKLOG_BYTES = {limits.MAX_RELAY_BACKLOG_BYTES:,}; read them sooner"
-            )
-        finally:
-            writer.cancel()
-            self._trunk.switchboard.remove(self._line)
-            self._trunk.send_when_due()
-            del self._outbox  # It refers back to us, so its backlog would await a collection.
+        async with alongside(self._outbox.write_for_ever()):
+            try:
+                async with self._patience:
+                    return await self._read_to_end(batches)
+            except TimeoutError:
+                return grpc.StatusCode.RESOURCE_EXHAUSTED, (
+                    "the answers that this client has not read are over the relay's limit "
+                    f"MAX_RELAY_BACKLOG_BYTES = {limits.MAX_RELAY_BACKLOG_BYTES:,}; "
+                    "read them sooner"
+                )
+            finally:
+                self._trunk.switchboard.remove(self._line)
+                self._trunk.send_when_due()
+                del self._outbox  # It refers back to us, so its backlog would await a collection.
 
     async def _read_to_end(
         self, batches: AsyncIterator[bytes]

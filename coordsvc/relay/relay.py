@@ -10,13 +10,13 @@ from typing import Any, Self, TypeVar
 
 import grpc
 
+from coordsvc.background import Background
 from coordsvc.relay.downstream import Downstream
 from coordsvc.relay.trunk import Trunk, Unreachable
 from coordsvc.relay.uplink import DEFAULT_TIMEOUTS, Uplink
 from coordsvc.server.access.guard import Access
-from coordsvc.server.access.unauthenticated import Strangers
+from coordsvc.server.access.unauthenticated import UnauthenticatedConnections
 from coordsvc.server.addresses import bind, from_here
-from coordsvc.server.background import stop, unless_it_ends
 from coordsvc.server.budget import Budget
 from coordsvc.server.health import Health
 from coordsvc.server.listening import add_services, guarded_server, permitted, warn_if_exposed
@@ -49,11 +49,12 @@ class Relay:
         self._access = access
         self._upward = upward
         self._health = Health()
-        self._strangers = Strangers()
+        self._unauthenticated = UnauthenticatedConnections()
         self._budget = Budget()
         self._timeouts = DEFAULT_TIMEOUTS
         self._grpc: grpc.aio.Server | None = None
         self._binding = asyncio.Lock()
+        self._background = Background()
 
     async def __aenter__(self) -> Self:
         self._refuse_a_loop()
@@ -61,8 +62,8 @@ class Relay:
         self._uplink = Uplink(self._addresses, self._upward, self._health, self._adopt)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._stop_listening)
-            self._running = asyncio.create_task(self._uplink.run())
-            stack.push_async_callback(stop, self._running)
+            stack.push_async_callback(self._background.stop)
+            self._background.start(self._uplink.run())
             with suppress(TimeoutError):
                 async with asyncio.timeout(_FIRST_ANSWER_SECONDS):
                     await self.run_until(self._uplink.tried.wait())
@@ -70,7 +71,7 @@ class Relay:
                 raise AccessDenied(self._uplink.denial)
             await self._adopt(self._timeouts)
             if self._access.is_guarded:
-                stack.callback(asyncio.create_task(self._strangers.keep_out()).cancel)
+                self._background.start(self._unauthenticated.keep_out())
             self._stack = stack.pop_all()
         _log.info("listening on %s", self.address)
         what = "join, read and end the coordinator's jobs"
@@ -82,7 +83,7 @@ class Relay:
 
     async def run_until(self, work: Coroutine[Any, Any, _T]) -> _T:
         """Awaits `work`, unless the relay breaks first: then raises the cause."""
-        return await unless_it_ends(self._running, work)
+        return await self._background.run_until(work)
 
     def _refuse_a_loop(self) -> None:
         """As when COORDSVC_ADDRESS is set for a whole host."""
@@ -94,7 +95,7 @@ class Relay:
 
     async def _adopt(self, timeouts: admin.Timeouts) -> None:
         """gRPC's pings are fixed when it starts, so new timeouts take a new server on the port."""
-        await asyncio.shield(self._listen(replace(timeouts, relayed=True)))
+        await asyncio.shield(self._background.start(self._listen(replace(timeouts, relayed=True))))
 
     async def _listen(self, timeouts: admin.Timeouts) -> None:
         async with self._binding:
@@ -104,12 +105,12 @@ class Relay:
             if self._grpc is not None:
                 await self._grpc.stop(None)
             server = guarded_server(self._access, self._health, timeouts)
-            add_services(server, self._methods(), self._health, self._strangers)
+            add_services(server, self._methods(), self._health, self._unauthenticated)
             self.address = bind(server, self._access, self.address, self._numeric)
             if self._access.is_guarded:
-                self._strangers.ports = {self.address.port}
-            await server.start()
+                self._unauthenticated.ports = {self.address.port}
             self._grpc = server
+            await server.start()
 
     async def _stop_listening(self) -> None:
         async with self._binding:
@@ -140,7 +141,7 @@ class Relay:
     @asynccontextmanager
     async def _trunk_for(self, context: Context, patience: float) -> AsyncIterator[Trunk]:
         """Ends the call with the status of whatever goes wrong above."""
-        self._strangers.vouch_for(context.peer())
+        self._unauthenticated.vouch_for(context.peer())
         try:
             trunk = await self._uplink.trunk(patience)
             async with trunk.in_use():

@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 
+from coordsvc.background import alongside
 from coordsvc.relay.batch import FULL_BYTES
 from coordsvc.relay.switchboard import Switchboard
 from coordsvc_proto import wire
@@ -42,17 +43,16 @@ class Trunk:
         """Until the stream ends. Says why it did."""
         method: Any = self._channel.stream_stream(f"/{wire.SERVICE}/Session")
         call = method(metadata=self._metadata)
-        writer = asyncio.create_task(self._write_for_ever(call))
         try:
-            # It never waits for a line, or one task could keep the others from their answers.
-            async for batch in call:
-                for frame in wire.server_frames(batch):
-                    self.switchboard.from_above(frame)
-                self.send_when_due()
+            async with alongside(self._write_for_ever(call)):
+                # It never waits for a line, or one task could keep the others from their answers.
+                async for batch in call:
+                    for frame in wire.server_frames(batch):
+                        self.switchboard.from_above(frame)
+                    self.send_when_due()
         except grpc.aio.AioRpcError as failure:
             return str(failure.details())
         finally:
-            writer.cancel()
             call.cancel()
             self._ended = True
             while self._users:

@@ -7,23 +7,24 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import grpc
 
+from coordsvc.background import alongside, in_executor
 from coordsvc.core import Timing
 from coordsvc.relay.trunk import Trunk, Unreachable
-from coordsvc.server.background import stop
 from coordsvc.server.health import Health
 from coordsvc.server.server import DEFAULT_HEARTBEAT_TIMEOUT
 from coordsvc_proto import wire
 from coordsvc_proto.admin import Timeouts
 from coordsvc_proto.checks import Invalid
-from coordsvc_proto.net.address import Address, starting_with
-from coordsvc_proto.net.backoff import Outage
-from coordsvc_proto.net.channel import local_host, open_with, resolve
+from coordsvc_proto.net.address import Address
+from coordsvc_proto.net.channel import local_host, open_with, try_resolve
 from coordsvc_proto.net.credentials import Credentials
-from coordsvc_proto.net.failover import Lookout
+from coordsvc_proto.net.dialler import Dial, Dialler, Pause, Resolve
+from coordsvc_proto.net.failover import FailoverWatch
 from coordsvc_proto.net.tls_diagnosis import why_denied
 
 _log = logging.getLogger("coordsvc.relay")
@@ -47,19 +48,18 @@ class Uplink:
         """Why access was refused, in the latest round of attempts."""
         self.tried = asyncio.Event()
         """It has connected, or has failed at every address."""
-        self._addresses = addresses
+        self._dialler = Dialler(addresses, None, random.random)
         self._credentials = credentials
         self._health = health
         self._on_timeouts = on_timeouts
         self._loop = asyncio.get_running_loop()
-        self._lookout = Lookout(addresses, credentials, self._move_from_a_thread)
+        self._failover = FailoverWatch(addresses, credentials, self._redirect_from_a_thread)
         self._trunk: Trunk | None = None
         self._news = asyncio.Event()
-        self._attempt: tuple[Address, asyncio.Task[None]] | None = None
-        self._destination: Address | None = None
-        self._look_up = asyncio.Event()
-        self._connections = 0
-        self._failure = "not tried yet"
+        self._step: asyncio.Task[None] | None = None
+        self._warned_of_denial: bool | None = None
+        """None until this outage has been logged."""
+        self._next_cycle = -math.inf
         self._last_chance = -math.inf
 
     async def trunk(self, patience: float) -> Trunk:
@@ -79,81 +79,61 @@ class Uplink:
             return self._trunk
         if self.denial is not None:
             raise Unreachable(grpc.StatusCode.PERMISSION_DENIED, f"to the relay, {self.denial}")
-        details = f"the relay reaches no coordinator at {self._where}: {self._failure}"
+        where, failure = self._dialler.where, self._dialler.failure
+        details = f"the relay reaches no coordinator at {where}: {failure}"
         raise Unreachable(grpc.StatusCode.UNAVAILABLE, details[:600])
 
     async def run(self) -> None:
         """Until cancelled."""
         try:
-            while True:
-                not_before = time.monotonic() + _SHORTEST_CYCLE
-                await self._ride_out_one_outage()
-                await asyncio.sleep(max(not_before - time.monotonic(), 0))
+            async with alongside() as background:
+                while True:
+                    # A task of its own, so that a redirect can cancel it.
+                    self._step = background.start(self._take_step())
+                    await asyncio.wait([self._step])
         finally:
-            self._lookout.close()
+            self._failover.close()
 
-    @property
-    def _where(self) -> str:
-        return ",".join(map(str, self._addresses))
+    async def _take_step(self) -> None:
+        if (rest := self._next_cycle - time.monotonic()) > 0:
+            self._next_cycle = -math.inf
+            await asyncio.sleep(rest)
+        match step := self._dialler.next_step(time.monotonic()):
+            case Resolve(named):
+                self._dialler.resolved(await in_executor(partial(try_resolve, named)))
+            case Dial():
+                await self._dial(step)
+            case Pause(seconds):
+                await self._pause(seconds)
 
-    async def _ride_out_one_outage(self) -> None:
-        outage, warned = Outage(time.monotonic(), None, random.random), None
-        while not await self._try_each_address(outage):
-            self._announce()
-            if warned != (warned := bool(self.denial)):
-                why = self.denial or self._failure
-                _log.warning("waiting for a coordinator at %s (%s)", self._where, why)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(outage.delay_after_failure(time.monotonic())):
-                    await self._look_up.wait()
-
-    async def _try_each_address(self, outage: Outage) -> bool:
-        """Says whether a connection has been made, and lost again."""
-        if self._destination is not None:
-            self._addresses = starting_with(self._destination, self._addresses)
-        self._destination = self.denial = None
-        self._look_up.clear()
-        before = self._connections
-        for named in self._addresses:
-            if self._destination not in (None, named):
-                continue
-            attempt = asyncio.create_task(self._try(named, outage))
-            self._attempt = (named, attempt)
-            try:
-                await asyncio.wait([attempt])
-            finally:
-                await stop(attempt)
-            if self._connections > before:
-                self._addresses = starting_with(named, self._addresses)
-                return True
-            self._lookout.on_failed_attempt()
-        return False
-
-    async def _try(self, named: Address, outage: Outage) -> None:
+    async def _pause(self, seconds: float) -> None:
+        self._announce()
+        if self._warned_of_denial != bool(self.denial):
+            self._warned_of_denial = bool(self.denial)
+            why = self.denial or self._dialler.failure
+            _log.warning("waiting for a coordinator at %s (%s)", self._dialler.where, why)
         try:
-            candidates = await asyncio.to_thread(resolve, named)
-        except OSError as error:
-            self._failure = f"cannot resolve {named.host}: {error}"
-            return
-        tls = self._credentials.tls
-        for numeric in candidates:
-            async with open_with(grpc.aio, named, numeric, tls) as channel:
-                try:
-                    timeouts = await self._greet(channel, outage.attempt_timeout(time.monotonic()))
-                except grpc.aio.AioRpcError as error:
-                    self._failure = details = str(error.details())
-                    reached = self._connections > 0
-                    if why := await asyncio.to_thread(
-                        why_denied, numeric, tls, error.code(), details, reached_before=reached
-                    ):
-                        self.denial = f"{named} {why}"
-                except Invalid:
-                    self._failure = f"{named} is no coordinator; check --address"
-                else:
-                    host = local_host(numeric) or ""
-                    trunk = Trunk(channel, self._credentials, timeouts, host)
-                    await self._carry(trunk, named, numeric)
-                    return
+            await asyncio.sleep(seconds)
+        finally:
+            self.denial = None
+
+    async def _dial(self, dial: Dial) -> None:
+        named, numeric, tls = dial.named, dial.numeric, self._credentials.tls
+        async with open_with(grpc.aio, named, numeric, tls) as channel:
+            try:
+                timeouts = await self._greet(channel, dial.timeout)
+            except grpc.aio.AioRpcError as error:
+                self._dialler.ended(details := str(error.details()))
+                diagnose = partial(why_denied, reached_before=self._dialler.has_connected)
+                if why := await in_executor(partial(diagnose, numeric, tls, error.code(), details)):
+                    self.denial = f"{named} {why}"
+            except Invalid:
+                self._dialler.ended(f"{named} is no coordinator; check --address")
+            else:
+                trunk = Trunk(channel, self._credentials, timeouts, local_host(numeric) or "")
+                await self._carry(trunk, named, numeric)
+                return
+        self._failover.on_failed_attempt()
 
     async def _greet(self, channel: grpc.aio.Channel, timeout: float) -> Timeouts:
         async def call(name: str) -> Any:
@@ -171,17 +151,18 @@ class Uplink:
     async def _carry(self, trunk: Trunk, named: Address, numeric: Address) -> None:
         await self._on_timeouts(trunk.timeouts)
         if trunk.timeouts.relayed:
-            self._lookout.on_relay(named, numeric, trunk.timeouts.heartbeat_timeout)
+            self._failover.on_relay(named, numeric, trunk.timeouts.heartbeat_timeout)
         else:
-            self._lookout.on_coordinator(named)
-        self._connections += 1
+            self._failover.on_coordinator(named)
+        self._dialler.connected()
+        self._warned_of_denial, self._next_cycle = None, time.monotonic() + _SHORTEST_CYCLE
         self._trunk, self.denial = trunk, None
         self._health.set(serving=True)
         self._announce()
         _log.info("relaying to %s", named)
         try:
-            self._failure = await trunk.run()
-            _log.warning("lost the stream to %s (%s)", named, self._failure)
+            self._dialler.ended(await trunk.run())
+            _log.warning("lost the stream to %s (%s)", named, self._dialler.failure)
         finally:
             self._trunk = None
             grace = trunk.timeouts.reconnect_grace
@@ -193,13 +174,10 @@ class Uplink:
         self._news.set()
         self._news = asyncio.Event()
 
-    def _move_from_a_thread(self, named: Address) -> None:
+    def _redirect_from_a_thread(self, named: Address) -> None:
         with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._move_to, named)
+            self._loop.call_soon_threadsafe(self._redirect, named)
 
-    def _move_to(self, named: Address) -> None:
-        if self._attempt is not None and self._attempt[0] != named:
-            self._attempt[1].cancel()
-        if self._trunk is None or (self._attempt is not None and self._attempt[0] != named):
-            self._destination = named
-            self._look_up.set()
+    def _redirect(self, named: Address) -> None:
+        if self._dialler.redirect(named) and self._step is not None:
+            self._step.cancel()

@@ -111,11 +111,13 @@ class Engine:
                 await self._work.wait()
                 self._work.clear()
                 if self._crash is not None:
-                    raise self._crash
+                    return
                 batch, self._unstored = self._unstored, []
                 await self._store_and_publish(batch)
         finally:
             self.stop()
+            if self._crash is not None:  # Even if the term has ended meanwhile for another reason.
+                raise self._crash
 
     def stop(self) -> None:
         self._stopped = True

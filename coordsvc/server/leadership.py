@@ -3,6 +3,7 @@
 import asyncio
 import logging
 
+from coordsvc.background import Background
 from coordsvc.core import Census, Timing
 from coordsvc.server.engine import Engine, NotLeading
 from coordsvc.server.health import Health
@@ -53,19 +54,18 @@ class Office:
                 _log.warning("no longer leading: %s", cause)
 
     async def _serve_term(self) -> None:
-        tasks = [asyncio.create_task(each) for each in (self.engine.run(), self._store.watch())]
+        term = Background(routine=(Deposed,))
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
+            await term.run_until(
+                asyncio.wait([term.start(self.engine.run()), term.start(self._store.watch())])
+            )
         finally:
             # The engine goes first, or it would take the closing of the streams for lost tasks.
             self.engine.stop()
             self._engine = None
             self.health.set(serving=False)
             self.streams.end_all()
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await term.stop()
 
     def _census(self) -> Census | None:
         return None if self._engine is None else self._engine.census()

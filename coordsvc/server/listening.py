@@ -7,7 +7,7 @@ import grpc
 from grpc_reflection.v1alpha import reflection
 
 from coordsvc.server.access.guard import Access, TokenCheck
-from coordsvc.server.access.unauthenticated import Strangers
+from coordsvc.server.access.unauthenticated import UnauthenticatedConnections
 from coordsvc.server.addresses import bindable, is_exposed, resolved
 from coordsvc.server.health import Health
 from coordsvc_proto import limits, wire
@@ -47,10 +47,13 @@ def guarded_server(access: Access, health: Health, timeouts: Timeouts) -> grpc.a
 
 
 def add_services(
-    server: grpc.aio.Server, methods: dict[str, Any], health: Health, strangers: Strangers
+    server: grpc.aio.Server,
+    methods: dict[str, Any],
+    health: Health,
+    unauthenticated: UnauthenticatedConnections,
 ) -> None:
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire.SERVICE, methods)])
-    health.add_to(server, strangers.vouch_for)
+    health.add_to(server, unauthenticated.vouch_for)
     reflection.enable_server_reflection((wire.SERVICE, HEALTH, reflection.SERVICE_NAME), server)
 
 

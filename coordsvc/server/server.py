@@ -9,11 +9,11 @@ from typing import Any, Self, TypeVar
 
 import grpc
 
+from coordsvc.background import Background
 from coordsvc.core import Refused, Timing
 from coordsvc.server.access.guard import OPEN, Access
-from coordsvc.server.access.unauthenticated import Strangers
+from coordsvc.server.access.unauthenticated import UnauthenticatedConnections
 from coordsvc.server.addresses import ListenError, bind, bindable, from_here, is_exposed, resolved
-from coordsvc.server.background import stop, unless_it_ends
 from coordsvc.server.engine import NotLeading
 from coordsvc.server.leadership import Office
 from coordsvc.server.listening import (
@@ -39,6 +39,9 @@ DEFAULT_HEARTBEAT_TIMEOUT = 10.0
 
 
 def run_event_loop(main: Coroutine[Any, Any, _T]) -> _T:
+    # gRPC logs what a handler raises, and its null handler would keep that off stderr.
+    of_grpc = logging.getLogger("grpc")
+    of_grpc.handlers = [each for each in of_grpc.handlers if type(each) is not logging.NullHandler]
     try:
         import uvloop
     except ImportError:
@@ -65,7 +68,7 @@ class Server:
         """The same holds."""
         self._http_listen = http_listen
         self._access = access
-        self._strangers = Strangers()
+        self._unauthenticated = UnauthenticatedConnections()
         self._ports: set[int] = set()
         self._timeouts = admin.Timeouts(heartbeat_timeout, timing.reconnect_grace)
         self._store = store or MemoryStore()
@@ -85,11 +88,12 @@ class Server:
                 await self._office.take()
             await self._serve_grpc(numeric, stack)
             await self._serve_jax(jax_numeric, stack)
+            self._background = Background()
+            stack.push_async_callback(self._background.stop)
             if self._access.is_guarded:
-                self._strangers.ports = self._ports
-                stack.callback(asyncio.create_task(self._strangers.keep_out()).cancel)
-            self._running = asyncio.create_task(self._office.hold())
-            stack.push_async_callback(stop, self._running)
+                self._unauthenticated.ports = self._ports
+                self._background.start(self._unauthenticated.keep_out())
+            self._background.start(self._office.hold())
             self._stack = stack.pop_all()
         if self._names_its_store:
             _log.info("keeping jobs in %s", self._store)
@@ -125,7 +129,7 @@ class Server:
         # JAX's client has either mutual TLS or none, and a stream open for each key it awaits.
         mutual = self._access.is_mutual
         server = grpc.aio.server(options=server_options(self._timeouts))
-        self._jax.add_to(server, self._strangers.vouch_for if mutual else lambda _: None)
+        self._jax.add_to(server, self._unauthenticated.vouch_for if mutual else lambda _: None)
         address = bind(server, self._access if mutual else OPEN, self.jax_address, numeric)
         self.jax_address = address
         if mutual:
@@ -167,30 +171,30 @@ class Server:
 
     async def run_until(self, work: Coroutine[Any, Any, _T]) -> _T:
         """Awaits `work`, unless the coordinator breaks first: then raises the cause."""
-        return await unless_it_ends(self._running, work)
+        return await self._background.run_until(work)
 
     def _add_services(self) -> None:
         methods: dict[str, Any] = {"Session": grpc.stream_stream_rpc_method_handler(self._session)}
         for kind, name in admin.METHODS.items():
             methods[name] = grpc.unary_unary_rpc_method_handler(partial(self._command, kind))
         methods["GetTimeouts"] = grpc.unary_unary_rpc_method_handler(self._get_timeouts)
-        add_services(self._grpc, methods, self._office.health, self._strangers)
+        add_services(self._grpc, methods, self._office.health, self._unauthenticated)
 
     async def _session(self, batches: AsyncIterator[bytes], context: Context) -> None:
-        self._strangers.vouch_for(context.peer())
+        self._unauthenticated.vouch_for(context.peer())
         try:
             await self._office.streams.serve(self._office.engine, batches, context)
         except NotLeading as state:
             await context.abort(grpc.StatusCode.UNAVAILABLE, str(state))
 
     async def _get_timeouts(self, _: bytes, context: Context) -> bytes:
-        self._strangers.vouch_for(context.peer())
+        self._unauthenticated.vouch_for(context.peer())
         if not self._office.leads:
             await context.abort(grpc.StatusCode.UNAVAILABLE, wire.NOT_LEADING)
         return wire.serialize(self._timeouts)
 
     async def _command(self, kind: type[admin.Command], request: bytes, context: Context) -> bytes:
-        self._strangers.vouch_for(context.peer())
+        self._unauthenticated.vouch_for(context.peer())
         try:
             command = wire.parse(kind, request)
             if self._jax is not None and isinstance(command, admin.ReportExitRequest):

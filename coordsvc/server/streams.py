@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import grpc
 
+from coordsvc.background import alongside
 from coordsvc.core import Arrivals, Event, Received, Send, StreamClosed
 from coordsvc.server import intake
 from coordsvc.server.budget import Budget
@@ -69,16 +70,15 @@ class Streams:
         self._opened += 1
         outbox = Outbox(context.write, self._budget)
         stream = self._open[self._opened] = _Stream(self._opened, engine, outbox)
-        writer = asyncio.create_task(outbox.write_for_ever())
-        try:
-            async with stream.deadline:
-                invalid = await stream.read_to_end(batches)
-        except TimeoutError:
-            raise NotLeading from None
-        finally:
-            writer.cancel()
-            self._open.pop(stream.id, None)
-            stream.disconnect()
+        async with alongside(outbox.write_for_ever()):
+            try:
+                async with stream.deadline:
+                    invalid = await stream.read_to_end(batches)
+            except TimeoutError:
+                raise NotLeading from None
+            finally:
+                self._open.pop(stream.id, None)
+                stream.disconnect()
         if invalid is not None:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(invalid))
 

@@ -1,6 +1,5 @@
 """A store in one SQLite file, which one coordinator at a time holds."""
 
-import asyncio
 import os
 import sqlite3
 import zlib
@@ -10,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from coordsvc.background import result_of
 from coordsvc.core import Write
 from coordsvc.core.persistence.records import Record
 from coordsvc.store import wal
@@ -58,13 +58,13 @@ class SqliteStore(Store):
         return f"sqlite:{self._path}"
 
     async def load(self) -> dict[str, list[Record]]:
-        return await asyncio.wrap_future(self._thread.submit(self._load))
+        return await result_of(self._thread.submit(self._load))
 
     async def write(self, writes: Sequence[Write]) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._write, writes))
+        await result_of(self._thread.submit(self._write, writes))
 
     async def close(self) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._close))
+        await result_of(self._thread.submit(self._close))
         self._thread.shutdown()
 
     def _load(self) -> dict[str, list[Record]]:

@@ -16,11 +16,11 @@ import grpc
 from coordsvc_client._host import fork_safety
 from coordsvc_client._session.route import RoutedSession
 from coordsvc_proto.messages import Error, ErrorCode
-from coordsvc_proto.net.address import Address, starting_with
-from coordsvc_proto.net.backoff import Outage
-from coordsvc_proto.net.channel import local_host, open_channel, resolve, start_grpc
+from coordsvc_proto.net.address import Address
+from coordsvc_proto.net.channel import local_host, open_channel, start_grpc, try_resolve
 from coordsvc_proto.net.credentials import Credentials
-from coordsvc_proto.net.failover import Lookout
+from coordsvc_proto.net.dialler import Dial, Dialler, GiveUp, Pause, Resolve
+from coordsvc_proto.net.failover import FailoverWatch
 
 if TYPE_CHECKING:
     from coordsvc_client._session.stream import Stream
@@ -43,22 +43,22 @@ class GrpcTransport:
         credentials: Credentials,
     ) -> None:
         self._session = session
-        self._addresses = addresses
         self._connect_timeout = connect_timeout
         self._credentials = credentials
         # Its own generator: workers that seed `random` alike would otherwise retry in step.
-        self._random = random.Random()
+        self._dialler = Dialler(addresses, connect_timeout, random.Random().random)
         self._thread = threading.Thread(target=self._run, name="coordsvc-client", daemon=True)
         self._lock = threading.Lock()
         self._closing = threading.Event()
-        self._look_up = threading.Event()
+        self._wake = threading.Event()
         """Cuts short the pause between two attempts."""
-        self._lookout = Lookout(addresses, credentials, self._move_to)
-        self._new_leader: Address | None = None
+        self._failover = FailoverWatch(addresses, credentials, self._redirect)
+        self._abandoned = False
+        """A redirect has overtaken the step under way."""
         self._stream: Stream | None = None
         self._on_closed: list[Callable[[], None]] | None = None
         """Who waits for the thread to end, while it runs."""
-        self._last_failure = "not tried yet"
+        self._warned = self._warned_of_leaving = False
 
     def start(self) -> None:
         fork_safety.register(self)
@@ -69,7 +69,7 @@ class GrpcTransport:
     def close(self, on_closed: Callable[[], None]) -> None:
         with self._lock:
             self._closing.set()
-            self._look_up.set()
+            self._wake.set()
             if self._stream is not None:
                 self._stream.cancel()
             if self._on_closed is None:
@@ -84,116 +84,101 @@ class GrpcTransport:
     def _run(self) -> None:
         try:
             while self._wanted:
-                self._ride_out_one_outage()
+                self._take_step()
         except Exception as error:
             _log.exception("the connection to the coordinator failed")
             message = f"the connection to the coordinator failed with {error!r}; connect again"
             self._session.end(Error(ErrorCode.UNAVAILABLE, message))
         finally:
-            self._lookout.close()
+            self._failover.close()
             fork_safety.unregister(self)
             with self._lock:
                 waiting, self._on_closed = self._on_closed or [], None
             for on_closed in waiting:
                 on_closed()
 
-    def _ride_out_one_outage(self) -> None:
-        """Returns once a connection has been made and lost again, or is no longer wanted."""
-        began = time.monotonic()
-        outage = Outage(began, self._connect_timeout, self._random.random)
-        where = ",".join(map(str, self._addresses))
-        warned = warned_of_leaving = False
-        while not self._try_each_address(outage) and self._wanted:
-            now = time.monotonic()
-            if (delay := outage.delay_after_failure(now)) is None:
+    def _take_step(self) -> None:
+        with self._lock:
+            if not self._wanted:
+                return
+            self._abandoned = False
+            self._wake.clear()
+            step = self._dialler.next_step(time.monotonic())
+        match step:
+            case Resolve(named):
+                self._dialler.resolved(try_resolve(named))
+            case Dial():
+                self._converse(step)
+            case Pause(seconds, outage_seconds):
+                self._warn_of_outage(outage_seconds)
+                self._wake.wait(seconds)
+            case GiveUp(outage_seconds):
                 message = (
-                    f"no coordinator answered at {where} for {now - began:.1f} s "
-                    f"({self._last_failure}); start one with coordsvc serve, check the address, "
+                    f"no coordinator answered at {self._dialler.where} for {outage_seconds:.1f} s "
+                    f"({self._dialler.failure}); start one with coordsvc serve, check the address, "
                     "or raise connect_timeout"
                 )
                 self._session.end(Error(ErrorCode.UNAVAILABLE, message))
-                return
-            if now - began >= _QUIET_OUTAGE and not warned_of_leaving:
-                if self._session.leaving_as_done:
-                    warned_of_leaving = True
-                    self._warn_of_leaving(where, now - began)
-                elif not warned:
-                    warned = True
-                    _log.warning("waiting for a coordinator at %s (%s)", where, self._last_failure)
-            self._look_up.wait(delay)
 
-    def _move_to(self, named: Address) -> None:
+    def _redirect(self, named: Address) -> None:
         with self._lock:
-            if self._stream is not None and self._stream.named != named:
-                self._stream.cancel()
-            self._new_leader = named
-            self._look_up.set()
+            if self._dialler.redirect(named):
+                self._abandoned = True
+                self._wake.set()
+                if self._stream is not None:
+                    self._stream.cancel()
 
-    def _warn_of_leaving(self, where: str, waited: float) -> None:
-        task_id, timeout = self._session.hello.task_id, self._connect_timeout
-        _log.warning(
-            "%s is waiting to be recorded as done by a coordinator at %s (%s), %s",
-            "this observer" if task_id is None else f"task {task_id}",
-            where,
-            self._last_failure,
-            "for as long as that takes, since connect_timeout is None"
-            if timeout is None
-            else f"for at most {timeout - waited:.0f} s more, as connect_timeout allows",
-        )
+    def _warn_of_outage(self, waited: float) -> None:
+        if waited < _QUIET_OUTAGE or self._warned_of_leaving:
+            return
+        where, failure = self._dialler.where, self._dialler.failure
+        if self._session.leaving_as_done:
+            self._warned_of_leaving = True
+            task_id, timeout = self._session.hello.task_id, self._connect_timeout
+            _log.warning(
+                "%s is waiting to be recorded as done by a coordinator at %s (%s), %s",
+                "this observer" if task_id is None else f"task {task_id}",
+                where,
+                failure,
+                "for as long as that takes, since connect_timeout is None"
+                if timeout is None
+                else f"for at most {timeout - waited:.0f} s more, as connect_timeout allows",
+            )
+        elif not self._warned:
+            self._warned = True
+            _log.warning("waiting for a coordinator at %s (%s)", where, failure)
 
-    def _try_each_address(self, outage: Outage) -> bool:
-        with self._lock:
-            if not self._wanted:
-                return False
-            if self._new_leader is not None:
-                self._addresses = starting_with(self._new_leader, self._addresses)
-            self._new_leader = None
-            self._look_up.clear()
-        for named in self._addresses:
-            try:
-                candidates = resolve(named)
-            except OSError as error:
-                self._last_failure = f"cannot resolve {named.host}: {error}"
-                continue
-            for numeric in candidates:
-                if self._converse(named, numeric, outage):
-                    # The one that worked is the likeliest to work again within the grace period.
-                    self._addresses = starting_with(named, self._addresses)
-                    return True
-        return False
-
-    def _converse(self, named: Address, numeric: Address, outage: Outage) -> bool:
-        """Runs one stream to its end. Says whether the coordinator welcomed it."""
+    def _converse(self, dial: Dial) -> None:
+        """Runs one stream to its end."""
         # They load protobuf. That spares a process that never connects, such as a data loader, and
         # on this thread it blocks no event loop.
         from coordsvc_client._session.stream import Stream
         from coordsvc_proto.net.tls_diagnosis import why_denied
 
+        named, numeric, tls = dial.named, dial.numeric, self._credentials.tls
         with self._lock:
-            if not self._wanted or self._new_leader not in (None, named):
-                return False
+            if not self._wanted or self._abandoned:
+                return
             self._session.route_from(local_host(numeric))
-            channel = open_channel(named, numeric, self._credentials.tls)
+            channel = open_channel(named, numeric, tls)
             stream = self._stream = Stream(self._session, named, channel, self._credentials)
-        now = time.monotonic()
-        patience = (outage.attempt_timeout(now), outage.longest_attempt(now))
-        code, details = stream.run(*patience, lambda: self._on_welcome(named, numeric))
-        reached = self._session.welcome is not None
-        if why := why_denied(numeric, self._credentials.tls, code, details, reached_before=reached):
+        code, details = stream.run(dial.timeout, dial.timeout_if_busy, lambda: self._welcomed(dial))
+        if why := why_denied(
+            numeric, tls, code, details, reached_before=self._dialler.has_connected
+        ):
             self._session.end(Error(ErrorCode.ACCESS_DENIED, f"{named} {why}"))
         elif code in _FINAL_CODES:
             ours, meaning = _FINAL_CODES[code]
             self._session.end(Error(ours, f"{named} {meaning} ({details})"))
-        elif code is grpc.StatusCode.CANCELLED:
-            self._last_failure = f"{named} did not answer"
-        else:
-            self._last_failure = details
+        cancelled = code is grpc.StatusCode.CANCELLED
+        self._dialler.ended(f"{named} did not answer" if cancelled else details)
         if not stream.welcomed and self._wanted:
-            self._lookout.on_failed_attempt()
-        return stream.welcomed
+            self._failover.on_failed_attempt()
 
-    def _on_welcome(self, named: Address, numeric: Address) -> None:
+    def _welcomed(self, dial: Dial) -> None:
+        self._dialler.connected()
+        self._warned = self._warned_of_leaving = False
         if (relayed := self._session.relayed) is None:
-            self._lookout.on_coordinator(named)
+            self._failover.on_coordinator(dial.named)
         else:
-            self._lookout.on_relay(named, numeric, relayed.heartbeat_timeout)
+            self._failover.on_relay(dial.named, dial.numeric, relayed.heartbeat_timeout)

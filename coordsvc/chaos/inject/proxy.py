@@ -5,6 +5,7 @@ from collections import deque
 from functools import partial
 from typing import cast
 
+from coordsvc.background import start_logged
 from coordsvc_proto.net.address import Address
 
 _FRAME_HEADER, _DATA_FRAME = 9, 0  # Of HTTP/2.
@@ -87,7 +88,7 @@ class _End(asyncio.Protocol):
             self._proxy.hindered += 1
             self.abort()
         else:
-            self._dialling = self._loop.create_task(self._dial())
+            self._dialling = start_logged(self._dial())
 
     def data_received(self, data: bytes) -> None:
         self._proxy.hindered += bool(self._held or self._proxy.delay)

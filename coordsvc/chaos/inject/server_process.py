@@ -9,10 +9,12 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from coordsvc.admin_client import UnknownJob, ask
+from coordsvc.background import in_executor
 from coordsvc.chaos.clock import Clock, until
 from coordsvc.chaos.inject.pausing import pause
 from coordsvc.chaos.record.history import Event
@@ -109,7 +111,8 @@ class ServerProcess:
         """None while it is down, or does not know the job."""
         if self.process is not None and self._listening:
             with suppress(UnknownJob, CoordinatorUnavailable):
-                return await asyncio.to_thread(ask, [self.address], command, kind, _TIME_TO_ANSWER)
+                question = partial(ask, [self.address], command, kind, _TIME_TO_ANSWER)
+                return await in_executor(question, routine=(UnknownJob, CoordinatorUnavailable))
         return None
 
     async def status(self, job: str) -> JobStatus | None:

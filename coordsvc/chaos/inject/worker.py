@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
+from coordsvc.background import start_logged
 from coordsvc.chaos.inject.pausing import pause
 from coordsvc.chaos.record.listener import Connection
 from coordsvc.launch.output import Write
@@ -43,7 +44,7 @@ class Worker:
 
         self._process = WorkerProcess(command, environment, f"task {task}", keep)
         self.pid = self._process.pid
-        self._reaping = asyncio.create_task(self._reap(on_exit))
+        self._reaping = start_logged(self._reap(on_exit))
 
     @property
     def alive(self) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayError
 
+from coordsvc.background import start_logged
 from coordsvc.launch.output import Write
 from coordsvc.launch.process import StartError, describe_exit, in_thread
 from coordsvc.launch.ray.actor import CoordsvcWorker
@@ -85,7 +86,7 @@ class RayWorker:
         """On its node."""
         self.cause_of_exit = "died with its Ray node or actor"
         self._actor = actor
-        self._copy = asyncio.create_task(self._copy_output(write))
+        self._copy = start_logged(self._copy_output(write))
 
     def signal(self, number: int) -> None:
         self._actor.send_signal.remote(number)

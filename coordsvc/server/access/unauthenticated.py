@@ -26,7 +26,7 @@ _SHORTEST_REST, _LONGEST_REST = 0.25, 2.0
 _QUIET_FOR = 60.0
 
 
-class Strangers:
+class UnauthenticatedConnections:
     def __init__(self) -> None:
         self.ports: set[int] = set()
         self._vouched: set[_Peer] = set()

@@ -3,6 +3,7 @@
 Only the speed of a failover depends on time. Whatever a leader does, etcd checks its lease first.
 """
 
+import logging
 import threading
 import time
 from concurrent.futures import Future, InvalidStateError
@@ -10,6 +11,8 @@ from contextlib import suppress
 
 from coordsvc.store.base import StoreError
 from coordsvc.store.etcd.cluster import Cluster, Failed, Gone
+
+_log = logging.getLogger("coordsvc.server")
 
 # The least that outlasts a silent member: a renewal times out there, and is tried at the next.
 _SECONDS = 3
@@ -63,3 +66,6 @@ class Lease:
                     self.give_up(
                         f"etcd has not renewed its lease for {self._patience} s ({failure})"
                     )
+            except Exception as error:
+                _log.exception("the renewal of the lease failed")
+                self.give_up(f"the renewal of its lease failed with {error!r}")

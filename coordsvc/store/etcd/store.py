@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from coordsvc.background import in_executor, result_of
 from coordsvc.core import Write
 from coordsvc.core.persistence.records import Record
 from coordsvc.store.base import Deposed, Store, StoreError
@@ -14,6 +15,9 @@ from coordsvc.store.etcd.journal import Journal
 from coordsvc.store.rows import net_changes, records_by_job
 from coordsvc_proto.net.address import Address
 from coordsvc_proto.net.credentials import Certificates
+
+_ON_CLOSING = (Deposed, Failed, StoreError)
+"""What the calls under way raise when a term ends, or the store is closed."""
 
 
 class EtcdStore(Store):
@@ -35,19 +39,19 @@ class EtcdStore(Store):
         return self._where
 
     async def load(self) -> dict[str, list[Record]]:
-        return await asyncio.wrap_future(self._thread.submit(self._load))
+        return await result_of(self._thread.submit(self._load), _ON_CLOSING)
 
     async def write(self, writes: Sequence[Write]) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._write, writes))
+        await result_of(self._thread.submit(self._write, writes), _ON_CLOSING)
 
     async def confirm(self) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._term.transact, []))
+        await result_of(self._thread.submit(self._term.transact, []), _ON_CLOSING)
 
     async def watch(self) -> None:
         raise Deposed(await asyncio.shield(asyncio.wrap_future(self._term.lease.end)))
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._close)
+        await in_executor(self._close)
 
     def _load(self) -> dict[str, list[Record]]:
         self._term = self._election.win()

@@ -21,12 +21,6 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def starting_with(first: Address, addresses: list[Address]) -> list[Address]:
-    """The same cycle of addresses, from that one on."""
-    index = addresses.index(first)
-    return addresses[index:] + addresses[:index]
-
-
 def parse_addresses(text: str, source: str = "address") -> list[Address]:
     """Reads a comma-separated list. `source` says where the text came from, for errors."""
     if not isinstance(text, str):

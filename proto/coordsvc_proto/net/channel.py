@@ -71,6 +71,13 @@ def resolve(address: Address) -> list[Address]:
     return [Address(host, address.port) for host in hosts]
 
 
+def try_resolve(address: Address) -> list[Address] | OSError:
+    try:
+        return resolve(address)
+    except OSError as error:
+        return error
+
+
 def local_host(numeric: Address) -> str | None:
     """Asks the routing table: connecting a UDP socket sends nothing."""
     family = socket.AF_INET6 if ":" in numeric.host else socket.AF_INET

@@ -25,59 +25,60 @@ _EXIT_PATIENCE = 0.5
 _SHARE_FOR_A_RELAY = 0.6
 
 
-class Lookout:
-    """Call it from one thread. `move_to` is called from others."""
+class FailoverWatch:
+    """Call it from one thread. `redirect` is called from others."""
 
     def __init__(
         self,
         addresses: Sequence[Address],
         credentials: Credentials,
-        move_to: Callable[[Address], None],
+        redirect: Callable[[Address], None],
     ) -> None:
         self._addresses = list(dict.fromkeys(addresses))
         self._credentials = credentials
-        self._move_to = move_to
+        self._redirect = redirect
         self._relays: set[Address] = set()
         self._watches: dict[Address, _Watch] = {}
-        self._tether: _Watch | None = None
+        self._relay_watch: _Watch | None = None
+        """Of the relay in use."""
 
     def on_coordinator(self, named: Address) -> None:
         """The client has been welcomed there."""
         self._relays.discard(named)
-        self._cut_tether()
+        self._stop_relay_watch()
         self._watch_only(set(self._addresses) - {named})
 
     def on_relay(self, named: Address, numeric: Address, heartbeat_timeout: float) -> None:
         """It leaves the coordinators alone, since the relay is there to spare them connections."""
         self._relays.add(named)
-        self._cut_tether()
+        self._stop_relay_watch()
         self._watch_only(self._relays_before(named))
         if len(self._addresses) > 1:
             # A channel's pings are set when it opens, so tighter ones need a second channel.
             successor = self._addresses[(self._addresses.index(named) + 1) % len(self._addresses)]
             patience = min(heartbeat_timeout * _SHARE_FOR_A_RELAY, PATIENCE) or PATIENCE
             follow = partial(self._await_silence, numeric, patience, successor)
-            self._tether = _Watch(named, self._credentials, follow)
+            self._relay_watch = _Watch(named, self._credentials, follow)
 
     def on_failed_attempt(self) -> None:
         """One may be standing by, and take over while an attempt waits for a silent one."""
-        if len(self._addresses) > 1 and self._tether is None:
+        if len(self._addresses) > 1 and self._relay_watch is None:
             self._watch_only(self._addresses)
 
     def close(self) -> None:
-        watches = [*self._watches.values(), *filter(None, [self._tether])]
+        watches = [*self._watches.values(), *filter(None, [self._relay_watch])]
         self._watch_only(())
-        self._cut_tether()
+        self._stop_relay_watch()
         for watch in watches:
             watch.thread.join(_EXIT_PATIENCE)  # One that takes longer waits for DNS, not in gRPC.
 
     def _relays_before(self, named: Address) -> set[Address]:
         return self._relays.intersection(self._addresses[: self._addresses.index(named)])
 
-    def _cut_tether(self) -> None:
-        if self._tether is not None:
-            self._tether.stop()
-            self._tether = None
+    def _stop_relay_watch(self) -> None:
+        if self._relay_watch is not None:
+            self._relay_watch.stop()
+            self._relay_watch = None
 
     def _watch_only(self, addresses: Collection[Address]) -> None:
         for each in self._watches.keys() - addresses:
@@ -95,7 +96,7 @@ class Lookout:
                     last = _NOT_SERVING if watch.named in self._relays else None
                     for status in watch.statuses(numeric, PATIENCE):
                         if (last, status) == (_NOT_SERVING, _SERVING):
-                            self._move_to(watch.named)
+                            self._redirect(watch.named)
                         last = status
             watch.stopped.wait(_RETRY_INTERVAL * jitter.uniform(0.5, 1))
 
@@ -105,7 +106,7 @@ class Lookout:
         # If it never answered, the fault may be in the watch alone.
         answers = sum(1 for _ in watch.statuses(numeric, patience))
         if answers and not watch.stopped.is_set():
-            self._move_to(successor)
+            self._redirect(successor)
 
 
 class _Watch:
@@ -120,7 +121,7 @@ class _Watch:
         self._lock = threading.Lock()
         self._call: Any = None
         self.thread = threading.Thread(
-            target=follow, args=[self], name="coordsvc-lookout", daemon=True
+            target=follow, args=[self], name="coordsvc-failover", daemon=True
         )
         self.thread.start()
 

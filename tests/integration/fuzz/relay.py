@@ -5,9 +5,9 @@ from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
+from coordsvc.background import Background
 from coordsvc.relay import downstream, trunk
 from coordsvc.relay.uplink import DEFAULT_TIMEOUTS
-from coordsvc.server.background import stop
 from coordsvc.server.budget import Budget
 from coordsvc_proto.messages import Relayed
 from coordsvc_proto.net.credentials import NO_CREDENTIALS
@@ -51,10 +51,11 @@ class _Channel:
 
     def connect(self):
         self._trunk = trunk.Trunk(self._above, NO_CREDENTIALS, DEFAULT_TIMEOUTS, "127.0.0.1")
-        self._carrying = asyncio.create_task(self._trunk.run())
+        self._background = Background()
+        self._carrying = self._background.start(self._trunk.run())
 
     async def disconnect(self):
-        await stop(self._carrying)
+        await self._background.stop()
         await asyncio.gather(*[call.handling for call in self._calls])
 
     async def restart(self):

@@ -196,7 +196,7 @@ def test_an_example_without_arguments_prints_its_usage(python, example):
 def test_status_does_not_load_the_server(shared, python):
     command = python("-X", "importtime", "-m", "coordsvc", "status", "--address", shared.address)
     command.succeeds()
-    assert set(re.findall(r" coordsvc\.(\w+)", command.err)) == {"cli", "text"}
+    assert set(re.findall(r" coordsvc\.(\w+)", command.err)) == {"admin_client", "cli", "text"}
 
 
 def test_ctrl_c_during_the_imports_is_silent(script):
