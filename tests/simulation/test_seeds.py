@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from tests.simulation.run import FAULTS, RELAY_FAULTS, Run
+from tests.support.marks import slow
 
 SEEDS = int(os.environ.get("COORDSVC_SEEDS", "2000"))
 SEEDS_PER_TEST = 250
@@ -17,7 +18,7 @@ def no_rollback_warnings(caplog):
     caplog.set_level(logging.ERROR, "coordsvc_client")
 
 
-@pytest.mark.parametrize("first", range(0, SEEDS, SEEDS_PER_TEST))
+@pytest.mark.parametrize("first", [0, *slow(*range(SEEDS_PER_TEST, SEEDS, SEEDS_PER_TEST))])
 def test_every_guarantee_holds(first):
     fired, outcomes = Counter(), Counter()
     for seed in range(first, first + SEEDS_PER_TEST):

@@ -51,6 +51,7 @@ def assert_all_reaped(tmp_path):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_a_short_soak_of_eight_workers(chaos, cli, tmp_path):
     run = chaos("-n", 8, "--seed", 3, "--duration", 300, "--max-faults", 2 * len(KINDS), "--json")
     run.popen.wait(380)
@@ -107,6 +108,7 @@ def test_a_command_with_control_codes_is_shown_as_a_shell_reads_it():
     assert subprocess.check_output(["bash", "-c", shown]) == b"a\n\t'b'\n|\xff\x1b[2J|"
 
 
+@pytest.mark.slow
 def test_it_can_require_the_job_to_finish(chaos, tmp_path):
     flags = ("-n", 2, "--faults", "kill-all", "--max-faults", 1, "--finish", "--json")
     assert json.loads(chaos(*flags, steps=100).succeeds())["job_state"] == "finished"
@@ -126,6 +128,7 @@ def test_a_program_with_no_rounds_that_names_each_barrier_anew(chaos):
     )
 
 
+@pytest.mark.slow
 def test_a_program_that_cannot_come_back_fails_progress(chaos, tmp_path):
     source = looping(first='assert client.incarnation == 1, "no \\x1b[2J restarts"')
     run = chaos("-n", 2, "--faults", "kill", "--max-faults", 1, "--patience", 8, source=source)

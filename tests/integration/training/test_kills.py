@@ -125,6 +125,7 @@ def job(tmp_path, cluster):
     return partial(Run, tmp_path, cluster)
 
 
+@pytest.mark.slow
 async def test_four_workers_with_1_2_4_and_8_devices(job, cluster, agrees):
     run = job(4)
     for task_id, devices in enumerate([2, 1, 4, 8]):
@@ -134,6 +135,7 @@ async def test_four_workers_with_1_2_4_and_8_devices(job, cluster, agrees):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 async def test_four_workers_and_twenty_kills(job, cluster, agrees):
     episodes = [["any"], ["any", "any"], *[["any", "mid-copy-in"], ["any", "mid-copy-out"]] * 2]
     episodes += [["any"], *[["mid-sum"]] * 4, *[["mid-save"], ["mid-upload"]] * 2]
@@ -172,6 +174,7 @@ async def test_four_workers_and_twenty_kills(job, cluster, agrees):
 
 
 @pytest.mark.coordsvc(heartbeat_timeout=3)
+@pytest.mark.slow
 async def test_a_worker_frozen_in_mid_sum_is_left_behind_and_rejoins_when_it_thaws(
     job, cluster, agrees
 ):

@@ -43,6 +43,7 @@ async def test_uploading_with_fsspec(tmp_path, monkeypatch, team):
     assert [json.loads(each.read_text())["contents"]["step"] for each in uploads] == [2, 3, 4]
 
 
+@pytest.mark.slow
 def test_the_transformer(tmp_path, cli):
     example = ROOT / "examples" / "transformer.py"
     output = cli("run", "-n", 2, "--", sys.executable, example, tmp_path, 150).succeeds()
