@@ -14,7 +14,17 @@ from benchmarks.plot import draw
 from benchmarks.processes import ROOT
 from benchmarks.results import Row
 from benchmarks.runs import Run, merged
-from benchmarks.sections import barrier, goodput, growth, imports, scale, shared, stall, store
+from benchmarks.sections import (
+    barrier,
+    goodput,
+    growth,
+    imports,
+    scale,
+    shared,
+    stall,
+    step_round,
+    store,
+)
 from benchmarks.settings import Settings, progress
 from benchmarks.systems import SYSTEMS
 from benchmarks.table import markdown
@@ -23,6 +33,7 @@ SECTIONS: dict[str, Callable[[Settings], Iterator[Row]]] = {
     "stall": stall.measure,
     "goodput": goodput.measure,
     "barrier": barrier.measure,
+    "round": step_round.measure,
     "shared": shared.measure,
     "store": store.measure,
     "growth": growth.measure,

@@ -32,6 +32,7 @@ class Arrangement:
     tasks_a_stream: int = 1
     """Above one, real clients go through relays."""
     most_processes: int = 2
+    workload: Workload = Workload.BARRIER
 
     @property
     def streams(self) -> int:
@@ -80,7 +81,9 @@ class Job:
     def join(self) -> None:
         self._ask("", "joined")
 
-    def run(self, uses: int, workload: Workload = Workload.BARRIER) -> Repeat:
+    def run(self, uses: int, workload: Workload | None = None) -> Repeat:
+        """Only the driver can change its workload."""
+        workload = workload or self._plan.workload
         groups = ([self._coordinator], self._hosts, self._relays)
         before = [_cpu_seconds(group) for group in groups]
         self._ask(f"{uses} {workload}", "passed")
@@ -113,9 +116,9 @@ class Job:
             return [processes.program("driver", self._address, plan.tasks, plan.tasks_a_stream)]
         addresses = ",".join(each.address() for each in self._relays) or self._address
         cuts = [plan.tasks * each // plan.processes for each in range(plan.processes + 1)]
+        common = ("tasks", plan.system.name, plan.workload, addresses)
         return [
-            processes.program("tasks", plan.system.name, addresses, first, stop, plan.tasks)
-            for first, stop in pairwise(cuts)
+            processes.program(*common, first, stop, plan.tasks) for first, stop in pairwise(cuts)
         ]
 
     def _facts(self, name: str) -> list[Any]:

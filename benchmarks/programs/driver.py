@@ -10,6 +10,7 @@ import os
 import random
 import sys
 import time
+from collections import deque
 from collections.abc import Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,7 @@ _NOBODY = -1
 class Task:
     id: int
     last_call: int = 0
+    unacknowledged: tuple[int, ...] = ()
 
 
 def begin_loop(step: int | None) -> pb.Call:
@@ -41,15 +43,26 @@ def end_loop(round_number: int) -> pb.Call:
     return pb.Call(barrier=pb.Barrier(round=round_number, name="end_loop", timeout=PATIENCE))
 
 
+def end_round(round_number: int) -> pb.Call:
+    """What `rnd.end(retry_unless_ok=True)` sends. A round's step is one below its number."""
+    call = end_loop(round_number)
+    call.barrier.begin_loop.CopyFrom(begin_loop(round_number).begin_loop)
+    call.barrier.step_unless_ok = round_number - 1
+    return call
+
+
 def call_of_each(tasks: dict[int, Task], call: pb.Call) -> bytes:
     """Joined messages are one message, so a single frame can be filled in again and again."""
     batch = pb.ClientBatch()
     frame = batch.frames.add(call=call)
     call, acks, parts = frame.call, frame.call.acks, []
+    two = call.barrier.HasField("begin_loop")
     for slot, task in tasks.items():
-        acks[:] = (task.last_call,) if task.last_call else ()
+        acks[:] = task.unacknowledged
         frame.slot = slot
-        call.id = task.last_call = task.last_call + 1
+        call.id = first = task.last_call + 1
+        task.unacknowledged = (first, first + 1) if two else (first,)
+        task.last_call = first + two
         call.waited = random.random() / 1000
         parts.append(batch.SerializeToString())
     return b"".join(parts)
@@ -64,6 +77,7 @@ class Stream:
         self._tasks = {slot: Task(id_) for slot, id_ in enumerate(ids)}
         self._last_slot = len(ids) - 1
         self._round = 0
+        self._unread: deque[pb.ServerFrame] = deque()
         self.times: list[float] = []
 
     async def join(self) -> None:
@@ -78,12 +92,14 @@ class Stream:
             restarter = use * 7919 % self._job_size if workload is Workload.CHURN else _NOBODY
             joiner = await self._restart(restarter) if restarter in self._ids else {}
             synced = {slot: task for slot, task in self._tasks.items() if slot not in joiner}
-            await self._call.write(call_of_each(synced, end_loop(self._round)))
+            request = end_round if workload is Workload.END else end_loop
+            await self._call.write(call_of_each(synced, request(self._round)))
             departed = [] if restarter == _NOBODY else [restarter, restarter + 1]
-            for frame in await self._hear(synced, "released"):
+            for frame in await self._hear(synced, "released", back=workload is Workload.END):
                 assert frame.released.departed.bounds == departed, frame
-            if workload is not Workload.BARRIER:
+            if workload in (Workload.LOOP, Workload.CHURN):
                 await self._call.write(call_of_each(synced, begin_loop(self._round)))
+            if workload is not Workload.BARRIER:
                 await self._hear_round(joiners=len(departed) // 2)
             self.times.append(time.monotonic())
 
@@ -117,18 +133,19 @@ class Stream:
             assert (news.number, news.step) == (self._round, self._round - 1), news
             assert sum(news.joined.bounds[1::2]) - sum(news.joined.bounds[::2]) == joiners, news
 
-    async def _hear(self, tasks: dict[int, Task], body: str) -> list[pb.ServerFrame]:
-        """Each of them must get one answer of that kind, to its last call."""
+    async def _hear(self, tasks: dict[int, Task], body: str, back: int = 0) -> list[pb.ServerFrame]:
+        """Each of them must get one answer of that kind, to its last call or one `back` from it."""
         frames: list[pb.ServerFrame] = []
         answered: list[tuple[int, int]] = []
         while len(answered) < len(tasks):
-            message = await self._call.read()
-            assert isinstance(message, bytes), "a stream ended"
-            for frame in pb.ServerBatch.FromString(message).frames:
-                assert frame.WhichOneof("body") == body, " ".join(str(frame).split())[-200:]
-                answered += zip(frame.slots, frame.call_ids, strict=True)
-                frames.append(frame)
-        assert sorted(answered) == [(slot, task.last_call) for slot, task in tasks.items()]
+            while not self._unread:
+                message = await self._call.read()
+                assert isinstance(message, bytes), "a stream ended"
+                self._unread += pb.ServerBatch.FromString(message).frames
+            frames.append(frame := self._unread.popleft())
+            assert frame.WhichOneof("body") == body, " ".join(str(frame).split())[-200:]
+            answered += zip(frame.slots, frame.call_ids, strict=True)
+        assert sorted(answered) == [(slot, task.last_call - back) for slot, task in tasks.items()]
         return frames
 
 

@@ -1,4 +1,4 @@
-"""Some of a job's tasks, a thread or coroutine each: SYSTEM ADDRESSES FIRST STOP TASKS.
+"""Some of a job's tasks, a thread or coroutine each: SYSTEM WORKLOAD ADDRESSES FIRST STOP TASKS.
 
 The job's tasks are spread over the comma-separated addresses in equal blocks.
 """
@@ -15,7 +15,7 @@ from typing import Any
 
 from benchmarks.passages import passages
 from benchmarks.programs.orders import await_start, die, orders
-from benchmarks.systems import SYSTEMS
+from benchmarks.systems import SYSTEMS, Workload
 
 
 def uses_ordered(system: Any, times: list[list[float]]) -> Iterator[range]:
@@ -25,13 +25,13 @@ def uses_ordered(system: Any, times: list[list[float]]) -> Iterator[range]:
         yield uses
 
 
-def in_threads(system: Any, addresses: dict[int, str], tasks: int) -> None:
+def in_threads(system: Any, join: Any, addresses: dict[int, str], tasks: int) -> None:
     times: list[list[float]] = []
     finished: SimpleQueue[None] = SimpleQueue()
     inboxes: dict[int, SimpleQueue[range]] = {task: SimpleQueue() for task in addresses}
 
     def work(task: int) -> None:
-        barrier = system.join(addresses[task], task, tasks)
+        barrier = join(addresses[task], task, tasks)
         while True:
             finished.put(None)
             uses, own = inboxes[task].get(), [time.monotonic()]
@@ -53,7 +53,7 @@ def in_threads(system: Any, addresses: dict[int, str], tasks: int) -> None:
         await_all()
 
 
-async def in_coroutines(system: Any, addresses: dict[int, str], tasks: int) -> None:
+async def in_coroutines(system: Any, join: Any, addresses: dict[int, str], tasks: int) -> None:
     times: list[list[float]] = []
 
     async def work(barrier: Any, uses: range) -> None:
@@ -69,7 +69,7 @@ async def in_coroutines(system: Any, addresses: dict[int, str], tasks: int) -> N
         except Exception as error:
             die(error)
 
-    barriers = await or_die(*(system.join_async(addresses[id_], id_, tasks) for id_ in addresses))
+    barriers = await or_die(*(join(addresses[id_], id_, tasks) for id_ in addresses))
     for uses in uses_ordered(system, times):
         await or_die(*(work(barrier, uses) for barrier in barriers))
 
@@ -84,17 +84,18 @@ def make_room_for_threads() -> None:
     ctypes.CDLL(None).prctl(futex_hash, *map(ctypes.c_ulong, (set_slots, 1 << 14, 0, 0)))
 
 
-def main(name: str, addresses: list[str], first: int, stop: int, tasks: int) -> None:
+def main(name: str, workload: str, addresses: list[str], first: int, stop: int, tasks: int) -> None:
     threading.excepthook = lambda failure: die(failure.exc_value)
     make_room_for_threads()
     system = import_module(f"benchmarks.systems.{SYSTEMS[name].module}")
     own = {task: addresses[task * len(addresses) // tasks] for task in range(first, stop)}
     await_start()
+    join = "join_rounds" if workload == Workload.END else "join"
     if SYSTEMS[name].is_async:
-        system.run(in_coroutines(system, own, tasks))
+        system.run(in_coroutines(system, getattr(system, f"{join}_async"), own, tasks))
     else:
-        in_threads(system, own, tasks)
+        in_threads(system, getattr(system, join), own, tasks)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2].split(","), *map(int, sys.argv[3:]))
+    main(sys.argv[1], sys.argv[2], sys.argv[3].split(","), *map(int, sys.argv[4:]))

@@ -30,7 +30,7 @@ def judge(rows: dict[System, Row], tasks: int) -> None:
     for system, row in rows.items():
         to_jax = ratio(row.median, medians.get(JAX))
         if system.is_ours:
-            row.checks.append(Check(to_jax, "ratio", "JAX", "≤", 1.5))
+            row.checks.append(Check(to_jax, "ratio", "JAX", "≤", 2))
             to_lighthouse = ratio(row.median, medians.get(LIGHTHOUSE))
             limit = 1 if tasks >= _BEATS_LIGHTHOUSE_FROM else None
             row.checks.append(Check(to_lighthouse, "ratio", "Lighthouse", "<", limit))

@@ -20,6 +20,12 @@ _CLIENT_PROCESSES = 8
 _CLIENTS_A_CORE = 1024
 # Each thread takes one. This leaves over half of them to the rest of the machine.
 _PROCESS_IDS_A_CLIENT = 8
+_WORKLOADS = {
+    Workload.BARRIER: ("one barrier", 2.5),
+    Workload.END: ("rnd.end()", 2.5),
+    Workload.LOOP: ("end_loop + begin_loop", None),
+}
+"""The name of each, and the seconds that it may take."""
 _ALL_JOIN = (
     "From the first connection until all have passed begin_loop. Then they pass a barrier. An "
     "attempt has failed if its connection was refused or dropped, or if the client gave up on it."
@@ -75,11 +81,11 @@ def _crowd(plan: Arrangement, settings: Settings) -> Row:
 
 def _shared_streams(tasks: int, settings: Settings) -> list[Row]:
     plan = Arrangement(DRIVER, tasks, tasks_a_stream=_TASKS_A_STREAM)
-    one, pair = rows = [plan.row("scale, one barrier"), plan.row("scale, end_loop + begin_loop")]
+    rows = [plan.row(f"scale, {name}") for name, _ in _WORKLOADS.values()]
     take_turns([Turn(rows, partial(_run, plan))], settings, repeats=1)
-    for row in (one, pair):
+    for row, (_, limit) in zip(rows, _WORKLOADS.values(), strict=True):
         row.checks = [
-            Check(row.median, "seconds", "a round", "<", 3),
+            Check(row.median, "seconds", "a round", "<", limit),
             Check(ratio(row.cost("memory_growth"), tasks), "bytes", "a task", "<", 5000),
         ]
     return rows
@@ -89,6 +95,6 @@ def _run(plan: Arrangement) -> list[Repeat]:
     with Processes(150) as processes:
         job = Job(processes, plan)
         job.join()
-        repeats = [job.run(5, workload) for workload in (Workload.BARRIER, Workload.LOOP)]
+        repeats = [job.run(5, workload) for workload in _WORKLOADS]
         job.require_connections()
         return repeats

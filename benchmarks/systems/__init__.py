@@ -3,6 +3,8 @@
 serve(tasks) -> address                  starts its coordinator in this process, unless it is ours
 join(address, task, tasks) -> Barrier    connects one task; `join_async` gives an `AsyncBarrier`
 
+Those that coordinate a training step have `join_rounds`, whose barrier is that step's whole round.
+
 Those that can lose a member also have:
 
 serve_survivors(tasks, heartbeat) -> address
@@ -29,13 +31,15 @@ alive: list[object] = []
 
 
 class Workload(StrEnum):
-    """What one use is. Only the driver knows more than the first."""
+    """What one use is. Only the driver knows `LOOP` and `CHURN`."""
 
     BARRIER = "barrier"
     LOOP = "loop"
     """An end_loop and a begin_loop."""
     CHURN = "churn"
     """The same, while one task restarts."""
+    END = "end"
+    """A whole round, in the system's quickest way: for coordsvc, `rnd.end()`."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +59,10 @@ BLOCKING = System("coordsvc-blocking", "coordsvc, blocking", "ours")
 DRIVER = System("coordsvc-driver", "coordsvc, driver", "ours")
 JAX = System("jax", "JAX's service", "jax_service")
 LIGHTHOUSE = System("lighthouse", "torchft's Lighthouse", "lighthouse")
+TORCHFT = System("torchft", "torchft, quorum and commit", "lighthouse")
 TCP_STORE = System("tcpstore", "PyTorch's TCPStore", "tcp_store")
 FLOOR_ASYNC = System("floor-async", "empty grpc.aio, aio clients", "floor", is_async=True)
 FLOOR_BLOCKING = System("floor-blocking", "empty grpc.aio, blocking clients", "floor")
 
 WITH_CLIENTS = (ASYNC, BLOCKING, JAX, LIGHTHOUSE, TCP_STORE, FLOOR_ASYNC, FLOOR_BLOCKING)
-SYSTEMS = {each.name: each for each in (*WITH_CLIENTS, DRIVER)}
+SYSTEMS = {each.name: each for each in (*WITH_CLIENTS, TORCHFT, DRIVER)}

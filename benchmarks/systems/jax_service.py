@@ -22,6 +22,16 @@ def join(address: str, task: int, tasks: int) -> Barrier:
     return lambda _: client.wait_at_barrier("end_loop", PATIENCE * 1000)
 
 
+def join_rounds(address: str, task: int, tasks: int) -> Barrier:
+    client = _connect(address, task, None)
+
+    def both(_: int) -> None:
+        client.wait_at_barrier("end_loop", PATIENCE * 1000)
+        client.wait_at_barrier("begin_loop", PATIENCE * 1000)
+
+    return both
+
+
 def join_survivor(address: str, task: int, tasks: int, heartbeat: float | None) -> Census:
     client = _connect(address, task, heartbeat)
     return lambda: len(client.get_live_nodes(range(tasks)))

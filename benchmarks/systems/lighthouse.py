@@ -1,4 +1,4 @@
-"""torchft's Lighthouse, asked for its quorum directly, without the hop through a manager."""
+"""torchft's Lighthouse: asked directly for a barrier, and through a manager for a whole step."""
 
 import os
 from datetime import timedelta
@@ -6,7 +6,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec
 from typing import Any
 
-from benchmarks.processes import ANY_PORT
+from benchmarks.processes import ANY_PORT, require
 from benchmarks.sockets import port_of
 from benchmarks.systems import PATIENCE, Barrier, Census, alive
 
@@ -46,22 +46,48 @@ def join(address: str, task: int, tasks: int) -> Barrier:
     return lambda _: client.quorum(name, _TIMEOUT)
 
 
+def join_rounds(address: str, task: int, tasks: int) -> Barrier:
+    """The calls that `torchft.Manager` makes in `start_quorum` and `should_commit`."""
+    os.environ["TOKIO_WORKER_THREADS"] = "1"
+    client = _torchft.ManagerClient(_start_manager(address, task, PATIENCE / 2).address(), _TIMEOUT)
+
+    def step(number: int) -> None:
+        quorum = client._quorum(
+            group_rank=0,
+            step=number,
+            checkpoint_metadata="",
+            shrink_only=False,
+            init_sync=False,
+            commit_failures=0,
+            timeout=_TIMEOUT,
+        )
+        require(quorum.replica_world_size == tasks, "a quorum lacked a task")
+        require(client.should_commit(0, number, True, _TIMEOUT), "a step was not committed")
+
+    return step
+
+
 def join_survivor(address: str, task: int, tasks: int, heartbeat: float | None) -> Census:
     client, name = _connect(address), str(task)
     # A manager beats from Rust, as it does in a real job, and so never waits for the GIL.
+    _start_manager(address, task, _interval(heartbeat))
+    return lambda: len(client.quorum(name, _TIMEOUT).participants)
+
+
+def _start_manager(address: str, task: int, heartbeat_interval: float) -> Any:
     manager = _torchft.ManagerServer(
-        replica_id=name,
+        replica_id=str(task),
         lighthouse_addr=f"http://{address}",
         hostname="127.0.0.1",
         bind=ANY_PORT,
         store_addr="",
         world_size=1,
-        heartbeat_interval=timedelta(seconds=_interval(heartbeat)),
+        heartbeat_interval=timedelta(seconds=heartbeat_interval),
         connect_timeout=_TIMEOUT,
         quorum_retries=0,
     )
     alive.append(manager)
-    return lambda: len(client.quorum(name, _TIMEOUT).participants)
+    return manager
 
 
 def _serve(min_replicas: int, **options: int) -> str:

@@ -29,9 +29,7 @@ def join(address: str, task: int, tasks: int) -> Barrier:
 
 
 async def join_async(address: str, task: int, tasks: int) -> AsyncBarrier:
-    connection = coordsvc_client.connect(address, job=JOB, task_id=task, num_tasks=tasks)
-    alive.append(connection)
-    client = await connection.__aenter__()
+    client = await _connected_async(address, task, tasks)
     await client.begin_loop()
 
     async def barrier(_: int) -> None:
@@ -40,18 +38,52 @@ async def join_async(address: str, task: int, tasks: int) -> AsyncBarrier:
     return barrier
 
 
+def join_rounds(address: str, task: int, tasks: int) -> Barrier:
+    rounds = _connected(address, task, tasks).loop()
+    rnd = next(rounds)
+
+    def one_round(_: int) -> None:
+        nonlocal rnd
+        _all_passed(rnd.end(retry_unless_ok=True), tasks)
+        rnd = next(rounds)
+
+    return one_round
+
+
+async def join_rounds_async(address: str, task: int, tasks: int) -> AsyncBarrier:
+    rounds = (await _connected_async(address, task, tasks)).loop()
+    rnd = await anext(rounds)
+
+    async def one_round(_: int) -> None:
+        nonlocal rnd
+        _all_passed(await rnd.end(retry_unless_ok=True), tasks)
+        rnd = await anext(rounds)
+
+    return one_round
+
+
 def join_survivor(address: str, task: int, tasks: int, heartbeat: float | None) -> Census:
     client = _in_a_round(address, task, tasks)
     return lambda: len(client.barrier("end_loop").members)
 
 
 def _in_a_round(address: str, task: int, tasks: int) -> coordsvc_client.SyncClient:
+    client = _connected(address, task, tasks)
+    client.begin_loop()
+    return client
+
+
+def _connected(address: str, task: int, tasks: int) -> coordsvc_client.SyncClient:
     job = os.environ.get("COORDSVC_JOB", JOB)  # A launcher reports exits under its own name.
     connection = coordsvc_client.connect_sync(address, job=job, task_id=task, num_tasks=tasks)
     alive.append(connection)
-    client = connection.__enter__()
-    client.begin_loop()
-    return client
+    return connection.__enter__()
+
+
+async def _connected_async(address: str, task: int, tasks: int) -> coordsvc_client.Client:
+    connection = coordsvc_client.connect(address, job=JOB, task_id=task, num_tasks=tasks)
+    alive.append(connection)
+    return await connection.__aenter__()
 
 
 def _all_passed(release: coordsvc_client.Release, tasks: int) -> None:

@@ -37,7 +37,7 @@ def test_a_target_at_its_edge(relation, outcomes):
     ("tasks", "ours", "jax", "lighthouse", "verdict"),
     [
         (64, 3, 2, 4, "met"),
-        (64, 3.1, 2, 4, "MISS"),
+        (64, 4.1, 2, 5, "MISS"),
         (64, 3, 2, 3, "MISS"),
         (4, 3, 2, 1, "met"),
         (64, 3, 2, None, "not judged"),

@@ -9,10 +9,10 @@ import pytest
 from benchmarks.processes import ROOT, Failed, Processes, is_running
 from benchmarks.results import Row
 from benchmarks.rounds import Arrangement, Job
-from benchmarks.sections import barrier, growth
+from benchmarks.sections import barrier, growth, step_round
 from benchmarks.settings import Settings
 from benchmarks.strikes import Strike, trial
-from benchmarks.systems import ASYNC, BLOCKING
+from benchmarks.systems import ASYNC, BLOCKING, DRIVER, Workload
 from benchmarks.turns import Turn, take_turns
 from tests.support.harness import PATIENCE, eventually
 
@@ -25,8 +25,9 @@ def measured(section, directory, sizes, system):
     return rows
 
 
-def test_barrier_rounds_of_both_clients(tmp_path):
-    rows = measured(barrier, tmp_path, [5], "coordsvc")
+@pytest.mark.parametrize("section", [barrier, step_round], ids=["barrier", "round"])
+def test_barrier_rounds_of_both_clients(section, tmp_path):
+    rows = measured(section, tmp_path, [5], "coordsvc")
     assert [row.system for row in rows] == [ASYNC.label, BLOCKING.label]
     for row in rows:
         assert all(row.cost(name) > 0 for name in ("coordinator_cpu", "client_cpu", "memory"))
@@ -36,6 +37,14 @@ def test_barrier_rounds_of_both_clients(tmp_path):
 def test_the_driver_speaks_the_protocol_through_restarts(tmp_path):
     _, steady, _, with_restarts = measured(growth, tmp_path, [300], "coordsvc-driver")
     assert min(steady.median, with_restarts.median) > 300 * len("end_loop")
+
+
+def test_the_driver_ends_rounds_in_one_trip_and_in_two():
+    with Processes(PATIENCE) as processes:
+        job = Job(processes, Arrangement(DRIVER, 20, tasks_a_stream=8))
+        job.join()
+        for workload in (Workload.END, Workload.LOOP, Workload.END):
+            assert len(job.run(4, workload).samples) == 2
 
 
 def test_real_clients_are_counted_as_they_connect():
