@@ -21,7 +21,7 @@ def main(directory: str, steps: int) -> None:
                 loss, update = gradient(weights, rnd.step, rnd.rank)
                 done = client.barrier("end_loop", payload=update)
                 checkpoints.save_once(apply(weights, list(done.payloads.values())), rnd.step + 1)
-                client.barrier("checkpoint")
+                rnd.end("checkpoint")  # This barrier and the next begin_loop, in one trip.
                 client.report({"loss": loss}, step=rnd.step)
         print("weights:", checkpoints.restore(steps).round(3).tolist())
 

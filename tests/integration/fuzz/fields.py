@@ -38,9 +38,15 @@ def value(choices, field_type):
 
 
 def at_each_edge(message):
-    """Copies of `message`, each with one of its single fields at one of the edges."""
+    """Copies of `message`, each with one single field, at any depth, at one of the edges."""
     for field in message.DESCRIPTOR.fields:
-        if not field.message_type and not hasattr(getattr(message, field.name), "extend"):
+        if field.message_type and field.has_presence and message.HasField(field.name):
+            for inner in at_each_edge(getattr(message, field.name)):
+                changed = type(message)()
+                changed.CopyFrom(message)
+                getattr(changed, field.name).CopyFrom(inner)
+                yield changed
+        elif not field.message_type and not hasattr(getattr(message, field.name), "extend"):
             for edge in _VALUES[field.type][1]:
                 changed = type(message)()
                 changed.CopyFrom(message)

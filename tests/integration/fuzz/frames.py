@@ -76,6 +76,9 @@ class Client:
             self.answered.clear()
         _spoil(call, [each for each in call.DESCRIPTOR.fields if not each.message_type], choices)
         self.unanswered[call.id] = call
+        if call.barrier.HasField("begin_loop") and call.id < 2**64 - 1 and not choices.one_in(8):
+            self.last_call += 1  # Otherwise its next call takes the id of that begin_loop.
+            self.unanswered[call.id + 1] = pb.Call(id=call.id + 1, begin_loop=body.begin_loop)
         return pb.ClientFrame(slot=self.slot, call=call)
 
 
@@ -91,15 +94,21 @@ def request(choices):
 def edge_batches():
     """For a job in its first round: both members make one extreme call, and then begin a round."""
     plain = Choices(b"")
+    for name, usual in _usual_requests(plain):
+        for body in at_each_edge(usual):
+            members = [Client("a", id_, 2, 0, id_, round=1, last_call=1) for id_ in (0, 1)]
+            calls = (pb.Call(**{name: body}), pb.Call(begin_loop={}))
+            yield batches((0, each.call(plain, call)) for call in calls for each in members)[0]
+
+
+def _usual_requests(plain):
     for name in dict.fromkeys(_REQUESTS):
         usual = getattr(pb.Call(), name)
         fill(usual, plain)
         if name == "leave":
             usual.reason = pb.LEAVE_REASON_FAILED
-        for body in at_each_edge(usual):
-            members = [Client("a", id_, 2, 0, id_, round=1, last_call=1) for id_ in (0, 1)]
-            calls = (pb.Call(**{name: body}), pb.Call(begin_loop={}))
-            yield batches((0, each.call(plain, call)) for call in calls for each in members)[0]
+        yield name, usual
+    yield "barrier", pb.Barrier(name="a", votes_no=True, begin_loop={"step": 1})
 
 
 def batches(frames):

@@ -43,6 +43,8 @@ class Stream:
         self._asked |= {(each.slot, id_) for each in frames for id_ in (0, each.call.id)}
         for each in frames:  # A call of an earlier stream is answered on the one that resumes it.
             self._asked |= {(each.slot, id_) for id_ in each.hello.open_calls}
+            if each.call.barrier.HasField("begin_loop"):
+                self._asked.add((each.slot, each.call.id + 1))
         await self._call.write(batch)
         await asyncio.sleep(0)  # Right behind it, the mark would keep it from sharing an event.
         await self._call.write(_MARK.SerializeToString())

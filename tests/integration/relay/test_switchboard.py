@@ -106,6 +106,20 @@ def test_no_task_is_held_until_it_is_excluded(board, tasks, kind, policy, now, h
     )
 
 
+def test_a_task_whose_barrier_carried_its_begin_loop_is_not_waited_for_there(board, tasks):
+    *ending, plain = tasks
+    for _ in range(2):
+        assert [each.call(barrier={"begin_loop": {}}) for each in ending] == [LONG] * 2
+        assert plain.call(**ALL) == AT_ONCE
+        sent(board)
+        answer(board, tasks, released={})
+        assert plain.call(begin_loop={}) == AT_ONCE
+        sent(board)
+        for each in ending:
+            each.calls += 1
+        answer(board, tasks, round_started={})
+
+
 def test_open_watches_and_side_barriers_do_not_count_as_arrivals(board, tasks):
     for each in tasks:
         each.call(wait_departure={})

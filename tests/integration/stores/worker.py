@@ -13,12 +13,12 @@ channel._OPTIONS = tuple(each for each in channel._OPTIONS if "keepalive" not in
 
 with coordsvc_client.connect_sync() as client:
     client.barrier("ready")
-    stopping = False
-    while not stopping:
-        rnd = client.begin_loop()
+    for rnd in client.loop():
         count = client.kv.increment("steps")
         told_to_stop = bool(select.select([sys.stdin], [], [], 0)[0])
-        done = client.barrier("end_loop", ok=not told_to_stop, payload=os.urandom(4))
+        # In turns none, one, two and all of the three tasks end the round in one trip.
+        end = rnd.end if client.task_id < rnd.step % 4 else client.barrier
+        done = end("end_loop", ok=not told_to_stop, payload=os.urandom(4))
         saved = rnd.side_barrier("saved", payload=os.urandom(4))
         seen = {
             "round": [rnd.number, rnd.step],
@@ -28,4 +28,5 @@ with coordsvc_client.connect_sync() as client:
             ],
         }
         print(json.dumps([seen, count]), flush=True)
-        stopping = bool(done.objected)
+        if done.objected:
+            break

@@ -1,0 +1,89 @@
+"""This code beside the first release's, which is taken from the repository's history."""
+
+import io
+import json
+import os
+import subprocess
+import tarfile
+
+import pytest
+
+from tests.integration.stores.team import lasting_address
+from tests.support.harness import ROOT, Coordinator
+
+FIRST_RELEASE = "faeeac7a2833e0c0c7c55bbd4e5ef73a03b1151c"
+STEPS = 6
+# Task 0 objects to one round, so that step is run twice.
+WORKER = f"""
+import json, coordsvc_client
+seen, one_trip = [], hasattr(coordsvc_client.Round, "end")
+with coordsvc_client.connect_sync() as client:
+    for rnd in client.loop({STEPS}):
+        ok = (client.task_id, rnd.number) != (0, 3)
+        if one_trip:
+            done = rnd.end(ok=ok, retry_unless_ok=True)
+            assert client.task_id in client.status(brief=True).tasks
+        elif not (done := client.barrier("end_loop", ok=ok)).ok:
+            rnd.retry()
+        seen.append([rnd.step, done.members])
+    revision = client._caller.session.welcome.revision
+print(json.dumps([one_trip, revision, seen]))
+"""
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """The variables under which Python runs that release."""
+    command = ["git", "archive", FIRST_RELEASE, "coordsvc", "client", "proto"]
+    try:
+        archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("the first release is not in this checkout's history")
+    directory = tmp_path_factory.mktemp("released")
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(directory, filter="data")
+    paths = (directory, directory / "client", directory / "proto")
+    return {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONSAFEPATH": "1"}
+
+
+@pytest.mark.parametrize(
+    ("coordinator", "relay"), [("old", None), ("new", None), ("new", "old"), ("old", "new")]
+)
+def test_old_and_new_workers_share_a_job(released, cli, script, coordinator, relay):
+    code = {"old": released, "new": {}}
+    listen = ("--listen", "127.0.0.1:0")
+    server = Coordinator(cli("serve", *listen, "--store", "memory", **code[coordinator]))
+    if relay:
+        server = Coordinator(cli("relay", *listen, "--address", server.address, **code[relay]))
+    ages = ["new", "new", "old"]
+    workers = [
+        script(WORKER, **server.variables(task, len(ages)), **code[age])
+        for task, age in enumerate(ages)
+    ]
+    for worker, age in zip(workers, ages, strict=True):
+        one_trip, revision, seen = json.loads(worker.succeeds())
+        assert (one_trip, revision >= 4) == (age == "new", coordinator == "new")
+        assert seen == [[step, [0, 1, 2]] for step in (0, 1, 2, 2, 3, 4, 5)]
+
+
+def test_an_old_coordinator_takes_over_a_job_in_the_middle_of_an_end(
+    released, cli, script, tmp_path
+):
+    store = ("--store", f"sqlite:{tmp_path / 'jobs.db'}")
+    listen = ("--listen", lasting_address())
+    server = Coordinator(cli("serve", *listen, *store))
+    source = """
+        import coordsvc_client
+        with coordsvc_client.connect_sync() as client:
+            for rnd in client.loop(3):
+                if (client.task_id, rnd.step) == (1, 1):
+                    input()
+                print(rnd.number, rnd.end().members)
+    """
+    workers = [script(source, **server.variables(task, 2)) for task in range(2)]
+    workers[0].expect(r"^1 ")
+    server.await_task(0, waiting_at="end_loop")
+    server.process.reap()
+    Coordinator(cli("serve", *listen, *store, **released)).await_task(0, waiting_at="end_loop")
+    workers[1].go_on()
+    assert [each.succeeds() for each in workers] == ["1 (0, 1)\n2 (0, 1)\n3 (0, 1)\n"] * 2
