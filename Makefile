@@ -37,8 +37,7 @@ lint: $(DEVELOPMENT)
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	$(VENV)/bin/mypy --package benchmarks --follow-imports silent \
-		--untyped-calls-exclude jax --untyped-calls-exclude tests
+	$(VENV)/bin/mypy --package benchmarks --follow-imports silent --untyped-calls-exclude jax
 	$(VENV)/bin/lint-imports
 
 format: $(DEVELOPMENT)

@@ -12,20 +12,21 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, redirect_stdout
+from contextlib import closing, contextmanager
 from itertools import pairwise
 from pathlib import Path
 
 import coordsvc_client
 from benchmarks.arguments import parser_for
-from tests.integration.stores.team import lasting_address
-from tests.support.etcd_cluster import Etcd
-from tests.support.harness import Process, eventually
+from benchmarks.etcd import EtcdCluster
+from benchmarks.processes import Child, Processes
+from benchmarks.sockets import lasting_address
 
 TASKS = 4
 RUNS = 10
 BARRIERS = 2000
 _A_LINE = 10
+_PATIENCE = 120
 
 
 def worker() -> None:
@@ -36,12 +37,12 @@ def worker() -> None:
             for _ in range(_A_LINE):
                 assert client.barrier("sync").ok
                 passed.append(time.monotonic())
-            print(*passed)
+            print("passed", *passed)
 
 
 class Job:
-    def __init__(self, stack: ExitStack, store: str, coordinators: int) -> None:
-        self._stack = stack
+    def __init__(self, processes: Processes, store: str, coordinators: int) -> None:
+        self._processes = processes
         self._store = store
         self.addresses = [lasting_address() for _ in range(coordinators)]
         self.leader, *_ = (self.serve(each) for each in self.addresses)
@@ -51,47 +52,37 @@ class Job:
             "COORDSVC_NUM_TASKS": str(TASKS),
         }
         self._workers = [
-            self._start(
+            processes.python(
                 "-m", "benchmarks.failover", "worker", COORDSVC_TASK_ID=str(id_), **variables
             )
             for id_ in range(TASKS)
         ]
+        self._times: list[list[float]] = [[] for _ in self._workers]
         self.passes(100)
 
-    def serve(self, address: str) -> Process:
-        process = self._start(
-            "-m", "coordsvc", "serve", "--listen", address, "--store", self._store
-        )
-        process.expect("INFO leading|standing by" if len(self.addresses) > 1 else "listening")
-        return process
+    def serve(self, address: str) -> Child:
+        server = self._processes.serve(store=self._store, listen=address)
+        server.await_log("INFO leading|standing by" if len(self.addresses) > 1 else "listening")
+        return server
 
     def passes(self, count: int) -> list[list[float]]:
         """Each worker's times, once all have passed that many more barriers."""
-
-        def lines() -> int:
-            for each in self._workers:
-                assert each.popen.poll() is None, each.err
-            return min(each.out.count("\n") for each in self._workers)
-
-        target = lines() + count // _A_LINE
-        eventually(lambda: lines() >= target)
-        return [list(map(float, each.out.split())) for each in self._workers]
-
-    def _start(self, *arguments: str, **variables: str) -> Process:
-        process = Process(arguments, variables)
-        self._stack.callback(process.reap)
-        return process
+        now = time.monotonic()
+        while any(len(times) < count or times[-count] < now for times in self._times):
+            for worker, times in zip(self._workers, self._times, strict=True):
+                times.extend(map(float, worker.expect("passed").split()))
+        return self._times
 
 
 @contextmanager
-def job_on(store: str, etcd: Etcd) -> Iterator[Job]:
+def job_on(store: str, etcd: EtcdCluster) -> Iterator[Job]:
     etcd.prepare()
-    with tempfile.TemporaryDirectory() as directory, redirect_stdout(None), ExitStack() as stack:
+    with tempfile.TemporaryDirectory() as directory, Processes(_PATIENCE) as processes:
         spec = {"memory": "memory", "sqlite": f"sqlite:{directory}/jobs.db", "etcd": etcd.spec}
-        yield Job(stack, spec[store], 2 if store == "etcd" else 1)
+        yield Job(processes, spec[store], 2 if store == "etcd" else 1)
 
 
-def pause(store: str, etcd: Etcd, fault: Callable[[Job], object]) -> float:
+def pause(store: str, etcd: EtcdCluster, fault: Callable[[Job], object]) -> float:
     with job_on(store, etcd) as job:
         time.sleep(random.random())  # Any point between two renewals of the lease.
         struck = time.monotonic()
@@ -106,7 +97,7 @@ def restart(job: Job) -> None:
     job.serve(job.addresses[0])
 
 
-def main(etcd: Etcd) -> None:
+def main(etcd: EtcdCluster) -> None:
     for store in ("memory", "sqlite", "etcd"):
         with job_on(store, etcd) as job:
             times = job.passes(BARRIERS)[0][-BARRIERS:]
@@ -138,5 +129,5 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["worker"]:
         worker()
     parser_for("python -m benchmarks.failover", __doc__).parse_args()
-    with tempfile.TemporaryDirectory() as scratch, closing(Etcd(Path(scratch))) as cluster:
+    with tempfile.TemporaryDirectory() as scratch, closing(EtcdCluster(Path(scratch))) as cluster:
         main(cluster)

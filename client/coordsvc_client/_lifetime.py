@@ -7,6 +7,7 @@ from typing import Protocol
 
 from coordsvc_client._client import Incarnation
 from coordsvc_client._errors import JobFinished, Preempted
+from coordsvc_client._host.exits import is_normal_exit
 from coordsvc_client._session.waiters import Waiter
 from coordsvc_proto import checks
 from coordsvc_proto import messages as m
@@ -75,20 +76,15 @@ def _gist(error: BaseException | None) -> BaseException | None:
     if not isinstance(error, BaseExceptionGroup):
         return error
     parts = [_gist(each) for each in error.exceptions]
-    if len(failures := [each for each in parts if not _is_normal(each)]) > 1:
+    if len(failures := [each for each in parts if not is_normal_exit(each)]) > 1:
         return error
     finished = [each for each in parts if isinstance(each, JobFinished)]
     preempted = [each for each in parts if isinstance(each, Preempted)]
     return (failures or finished or preempted or parts)[0]
 
 
-def _is_normal(error: BaseException | None) -> bool:
-    clean_exit = isinstance(error, SystemExit) and error.code in (0, None)
-    return error is None or clean_exit or isinstance(error, Preempted | JobFinished)
-
-
 def _reason(incarnation: Incarnation, error: BaseException | None) -> m.LeaveReason:
-    if not _is_normal(error):
+    if not is_normal_exit(error):
         return m.LeaveReason.FAILED
     barriers = incarnation.barriers
     if barriers.loop_ran_to_end or isinstance(error, JobFinished):

@@ -46,6 +46,7 @@ class Rig:
         self.background = Background()
         """A failure here voids the history, and `close` raises it."""
         self._write = write
+        self._addresses: dict[int, str] = {}
         self._running: dict[str, Worker] = {}
         self._any_admitted = False
         self._directory = private_directory()
@@ -100,13 +101,13 @@ class Rig:
 
     async def start(self, plan: Plan, task: int) -> Worker:
         self.history.num_tasks = plan.num_tasks
-        if (proxy := self.proxies.get(task)) is None:
-            relay = [self.relay_of(task).address] if self.relays else []
-            await (proxy := Proxy(*relay, self.coordinator.address)).start()
-            self.proxies[task] = proxy
+        proxy = self.proxies.setdefault(task, Proxy())
+        servers = [self.relay_of(task), self.coordinator] if self.relays else [self.coordinator]
+        routes = [str(await proxy.route_to(server.address)) for server in servers]
+        self._addresses[task] = ",".join(routes)
         launch_id = secrets.token_hex(8)
         environment = replace(plan, job=self.job).worker_environment(
-            self._addresses_of(task), task, launch_id
+            self._addresses[task], task, launch_id
         )
         environment |= self._listener.environment
         worker = Worker(task, launch_id, plan.command, environment, self._write, self._on_exit)
@@ -122,9 +123,6 @@ class Rig:
         report = admin.ReportExitRequest(self.job, worker.task, worker.launch_id, cause)
         await self.coordinator.ask(report, admin.ExitOutcome)
 
-    def _addresses_of(self, task: int) -> str:
-        return ",".join(map(str, self.proxies[task].addresses))
-
     def _admit(self, connection: Connection) -> str | None:
         if (refusal := self._objection(connection)) is None:
             self.job, self._any_admitted = connection.job, True
@@ -136,7 +134,7 @@ class Rig:
     def _objection(self, connection: Connection) -> str | None:
         if (worker := self._running.get(connection.launch_id)) is None:
             return "this process is not one of the chaos test's workers; unset COORDSVC_PROBE"
-        if connection.address != self._addresses_of(worker.task):
+        if connection.address != self._addresses[worker.task]:
             return (
                 f"the program connects to {connection.address}, which is not the chaos test's "
                 "coordinator; leave out connect's address, so that COORDSVC_ADDRESS counts"

@@ -1,9 +1,9 @@
 """Real processes and sockets, on loopback."""
 
+import asyncio
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -11,7 +11,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from benchmarks.sockets import free_address as free_address
 from coordsvc.admin_client import UnknownJob, ask
+from coordsvc.chaos.inject import proxy
 from coordsvc_proto.admin import GetJobRequest
 from coordsvc_proto.net.address import parse_addresses
 from coordsvc_proto.status import JobStatus
@@ -158,49 +160,41 @@ def status_at(address, job):
         return None
 
 
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+class Proxy(proxy.Proxy):
+    """The chaos runs' proxy on a thread of its own, for tests that block."""
 
+    def __init__(self, target, tap=lambda data: None):
+        """`tap` is given all that passes, either way."""
+        super().__init__()
+        self._tap = tap
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self.address = str(self._run(self.route_to(parse_addresses(target)[0])))
 
-class Proxy:
-    """Forwards TCP connections to a coordinator, and cuts them on request."""
-
-    def __init__(self, target):
-        self._target = parse_addresses(target)[0]
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self.connections = 0
-        self._sockets = []
-        threading.Thread(target=self._accept, daemon=True).start()
+    def on_data(self, data, held):
+        self._tap(data)
 
     def cut(self):
-        sockets, self._sockets = self._sockets, []
-        for each in sockets:
-            self._shut(each)
+        """Resets the connections that it has, and accepts new ones."""
+
+        async def reset():
+            self.drop_connections()
+
+        self._run(reset())
 
     def close(self):
-        self._shut(self._listener)
-        self.cut()
+        if self._loop.is_closed():
+            return
+        self._run(self._wind_up())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
 
-    def _shut(self, connection):
-        with connection, suppress(OSError):
-            connection.shutdown(socket.SHUT_RDWR)
+    async def _wind_up(self):
+        super().close()
+        while asyncio.all_tasks() != {asyncio.current_task()}:  # Those that accept or dial.
+            await asyncio.sleep(0)
 
-    def _accept(self):
-        with suppress(OSError):
-            while True:
-                near = self._listener.accept()[0]
-                far = socket.create_connection(self._target)
-                for each in (near, far):  # Before cut() can close them.
-                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                self._sockets += [near, far]
-                self.connections += 1
-                for ends in ((near, far), (far, near)):
-                    threading.Thread(target=self._forward, args=ends, daemon=True).start()
-
-    def _forward(self, source, sink):
-        with suppress(OSError):
-            while data := source.recv(1 << 16):
-                sink.sendall(data)
-            sink.shutdown(socket.SHUT_WR)
+    def _run(self, work):
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()

@@ -2,15 +2,13 @@
 
 import atexit
 import os
-import socket
-import stat
 import threading
 from contextlib import suppress
 
 from coordsvc_client._errors import InvalidRequest
 from coordsvc_client._lifetime import BRIEFLY, Transport
-from coordsvc_proto.net.address import Address
 from coordsvc_proto.net.channel import dialled
+from coordsvc_proto.net.descriptors import as_socket, open_sockets, peer_of
 
 _open: set[Transport] = set()
 _inherited_grpc = False
@@ -38,25 +36,11 @@ def _after_fork_in_child() -> None:
     _open.clear()
     # gRPC does not tell which descriptors are its own, so find them by their far end.
     with suppress(OSError), os.fdopen(os.open(os.devnull, os.O_RDONLY), "rb") as nothing:
-        for descriptor in [int(entry.name) for entry in os.scandir("/dev/fd")]:
-            if _peer_of(descriptor) in dialled:
-                # Not closed: gRPC still holds the number, and the child's next file would get it.
-                os.dup2(nothing.fileno(), descriptor, inheritable=False)
-
-
-def _peer_of(descriptor: int) -> Address | None:
-    try:
-        if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-            return None
-        # Told that it is non-blocking, Python leaves the flags alone, which the parent shares.
-        probe = socket.socket(type=socket.SOCK_STREAM | _NONBLOCK, fileno=descriptor)
-        try:
-            peer = probe.getpeername()
-        finally:
-            probe.detach()
-    except OSError:
-        return None
-    return Address(peer[0].removeprefix("::ffff:"), peer[1]) if isinstance(peer, tuple) else None
+        for descriptor in open_sockets():
+            with suppress(OSError), as_socket(descriptor) as connection:
+                if peer_of(connection) in dialled:
+                    # Not closed: gRPC still holds the number, and the next file would get it.
+                    os.dup2(nothing.fileno(), descriptor, inheritable=False)
 
 
 def _close_all() -> None:
@@ -67,6 +51,5 @@ def _close_all() -> None:
         closed.wait(BRIEFLY)
 
 
-_NONBLOCK = getattr(socket, "SOCK_NONBLOCK", 0)
 os.register_at_fork(after_in_child=_after_fork_in_child)
 atexit.register(_close_all)

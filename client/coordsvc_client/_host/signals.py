@@ -1,7 +1,6 @@
-"""Turns a signal into a preemption notice for every client that asked for it."""
+"""Shares a signal among the clients that take it as a preemption notice, JAX and the program."""
 
 import asyncio
-import inspect
 import os
 import signal
 import sys
@@ -9,7 +8,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from coordsvc_client._arguments import brief
 from coordsvc_proto.checks import Invalid
@@ -17,43 +16,57 @@ from coordsvc_proto.checks import Invalid
 _forking = threading.local()  # A signal mask belongs to a thread, and several may fork at once.
 
 
-class _Handler:
-    def __init__(self, previous: Any, of_jax: "_JaxHandler | None") -> None:
-        self.previous = previous
-        self.of_jax = of_jax
-        self.listeners: list[Callable[[], None]] = []
+class NativeSigterm(NamedTuple):
+    """SIGTERM's handler in C, such as that of `jax.distributed`, which `signal` does not see."""
 
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        for notify in list(self.listeners):
-            notify()
-        if self.of_jax is not None:
-            self.of_jax.call(number)
-        if callable(self.previous) and not _is_default(self.previous):
-            self.previous(number, frame)
-
-
-class _JaxHandler:
-    """`jax.distributed.initialize` installs one for SIGTERM in C, which `signal` does not see."""
-
-    def __init__(self, address: int) -> None:
-        import ctypes
-
-        self.call = ctypes.CFUNCTYPE(None, ctypes.c_int)(address)
-        install = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
-        self.restore = partial(install(("PyOS_setsig", ctypes.pythonapi)), signal.SIGTERM, address)
+    address: int
 
     @classmethod
-    def find(cls, number: signal.Signals) -> "_JaxHandler | None":
-        jax = sys.modules.get("jax.distributed")
-        if number != signal.SIGTERM or signal.getsignal(number) is not signal.SIG_DFL:
-            return None
-        if jax is None or not getattr(jax, "is_initialized", bool)():
-            return None  # Another library's handler may take other arguments, or end the process.
+    def installed(cls) -> "NativeSigterm":
         import ctypes
 
         read = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-        address = read(number) or signal.SIG_DFL
-        return None if address in (signal.SIG_DFL, signal.SIG_IGN) else cls(address)
+        return cls(read(signal.SIGTERM) or signal.SIG_DFL)
+
+    def install(self) -> None:
+        import ctypes
+
+        signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
+        signature(("PyOS_setsig", ctypes.pythonapi))(signal.SIGTERM, self.address)
+
+    def call(self) -> None:
+        import ctypes
+
+        ctypes.CFUNCTYPE(None, ctypes.c_int)(self.address)(signal.SIGTERM)
+
+
+class _Handler:
+    def __init__(self, previous: Any, of_jax: NativeSigterm | None) -> None:
+        self.previous = previous
+        self.of_jax = of_jax
+        self.listeners: list[tuple[Callable[[], None], bool]] = []
+        """Each with whether it replaces the signal's default action."""
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        listeners = list(self.listeners)
+        for notify, _ in listeners:
+            notify()
+        if self.of_jax is not None:
+            self.of_jax.call()
+        replaced = _is_default(self.previous) and any(replaces for _, replaces in listeners)
+        if callable(self.previous) and not replaced:
+            self.previous(number, frame)
+
+
+def _handler_of_jax(number: signal.Signals) -> NativeSigterm | None:
+    """Another library's may take other arguments, or end the process, so it is not called."""
+    jax = sys.modules.get("jax.distributed")
+    if number != signal.SIGTERM or signal.getsignal(number) is not signal.SIG_DFL:
+        return None
+    if jax is None or not getattr(jax, "is_initialized", bool)():
+        return None
+    found = NativeSigterm.installed()
+    return None if found.address in (signal.SIG_DFL, signal.SIG_IGN) else found
 
 
 def _is_default(handler: object) -> bool:
@@ -77,28 +90,30 @@ def parse_signal(value: Any) -> signal.Signals:
     return found
 
 
-def listen(number: signal.Signals, notify: Callable[[], None]) -> Callable[[], None]:
-    """Calls `notify` at each such signal, until the returned function is called."""
-    if not _in_main_thread():
+def listen(
+    number: signal.Signals, notify: Callable[[], None], *, replaces_default: bool = True
+) -> Callable[[], None]:
+    """Calls `notify` at each such signal, and then the earlier handler. Returns what undoes it."""
+    if not in_main_thread():
         raise Invalid(
             "preemption_signal works only in the main thread; connect there, "
             "or call client.notify_preemption() from a handler of your own"
         )
     current = signal.getsignal(number)
-    found = _JaxHandler.find(number)
+    found = _handler_of_jax(number)
     handler = current if isinstance(current, _Handler) else _Handler(current, found)
-    handler.listeners.append(notify)
+    handler.listeners.append(listener := (notify, replaces_default))
     signal.signal(number, handler)
 
     def stop() -> None:
-        handler.listeners.remove(notify)
-        if not handler.listeners and _in_main_thread():
+        handler.listeners.remove(listener)
+        if not handler.listeners and in_main_thread():
             _uninstall(number, handler)
 
     return stop
 
 
-def _in_main_thread() -> bool:
+def in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
@@ -108,12 +123,11 @@ def _uninstall(number: signal.Signals, handler: _Handler) -> None:
     if signal.getsignal(number) is handler:  # Else the program has installed another since.
         signal.signal(number, previous)
         if of_jax is not None:
-            of_jax.restore()
+            of_jax.install()
 
 
 def _installed() -> dict[signal.Signals, _Handler]:
     handlers: dict[signal.Signals, Any] = {each: signal.getsignal(each) for each in signal.Signals}
-    handlers = {number: inspect.unwrap(each) for number, each in handlers.items()}
     return {number: each for number, each in handlers.items() if isinstance(each, _Handler)}
 
 

@@ -9,7 +9,6 @@ import logging
 import os
 import resource
 import socket
-import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,10 +16,11 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from coordsvc_proto import limits
+from coordsvc_proto.net.address import Address
+from coordsvc_proto.net.descriptors import as_socket, canonical, open_sockets, peer_of
 
 _log = logging.getLogger("coordsvc.server")
 
-_Peer = tuple[str, int]
 _SWEEP_SHARE = 0.02  # Of the time: a sweep takes longer with each worker.
 _SHORTEST_REST, _LONGEST_REST = 0.25, 2.0
 _QUIET_FOR = 60.0
@@ -29,7 +29,7 @@ _QUIET_FOR = 60.0
 class UnauthenticatedConnections:
     def __init__(self) -> None:
         self.ports: set[int] = set()
-        self._vouched: set[_Peer] = set()
+        self._vouched: set[Address] = set()
         """Peers that have authenticated, and whose sockets have yet to be matched with them."""
         self._settled: set[int] = set()
         """The inodes of sockets that have authenticated, or are not to our ports."""
@@ -39,7 +39,7 @@ class UnauthenticatedConnections:
         """Takes gRPC's name for it, such as ipv4:10.0.0.1:5000."""
         if self.ports:
             host, _, port = unquote(peer).partition(":")[2].rpartition(":")
-            self._vouched.add(_peer(host.strip("[]"), int(port or 0)))
+            self._vouched.add(canonical(host.strip("[]"), int(port or 0)))
 
     async def keep_out(self) -> None:
         """Until cancelled. It takes its descriptors now, since a flood may leave none."""
@@ -55,25 +55,26 @@ class UnauthenticatedConnections:
                 await asyncio.sleep(min(max(rest, _SHORTEST_REST), _LONGEST_REST))
 
     def _sweep(self) -> int:
-        now, sockets = time.monotonic(), self._sockets()
+        now = time.monotonic()
+        sockets = {inode: descriptor for descriptor, inode in open_sockets().items()}
         self._settled &= sockets.keys()
-        strangers = {}
+        unknown = {}
         for inode in sockets.keys() - self._settled:
             with suppress(OSError), self._borrowed(sockets[inode], inode) as connection:
                 here = connection.getsockname()
                 ours = isinstance(here, tuple) and here[1] in self.ports
-                if not ours or _peer(*connection.getpeername()[:2]) in self._vouched:
+                if not ours or peer_of(connection) in self._vouched:
                     self._settled.add(inode)
                 else:
-                    strangers[inode] = self._first_seen.get(inode, now)
+                    unknown[inode] = self._first_seen.get(inode, now)
         self._vouched.clear()
-        self._first_seen = strangers
+        self._first_seen = unknown
         # Half of the descriptors that workers have left free stay free.
-        free = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(sockets) + len(strangers)
-        excess = len(strangers) - min(limits.MAX_STRANGERS, free // 2)
+        free = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(sockets) + len(unknown)
+        excess = len(unknown) - min(limits.MAX_STRANGERS, free // 2)
         closed = 0
-        for inode in sorted(strangers, key=strangers.__getitem__):
-            age = now - strangers[inode]
+        for inode in sorted(unknown, key=unknown.__getitem__):
+            age = now - unknown[inode]
             # One that is seen for the first time may be a worker in mid-handshake.
             if age >= limits.MAX_STRANGER_SECONDS or (closed < excess and age):
                 with suppress(OSError), self._borrowed(sockets[inode], inode) as connection:
@@ -88,29 +89,7 @@ class UnauthenticatedConnections:
         try:
             if os.fstat(self._spare).st_ino != inode:
                 raise ConnectionError
-            # Told that it is non-blocking, Python leaves the flags alone, which gRPC shares.
-            kind = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
-            connection = socket.socket(type=kind, fileno=self._spare)
-            try:
+            with as_socket(self._spare) as connection:
                 yield connection
-            finally:
-                connection.detach()
         finally:
             os.dup2(self._nothing, self._spare, inheritable=False)
-
-    def _sockets(self) -> dict[int, int]:
-        """Descriptors, by inode."""
-        found = {}
-        try:
-            descriptors = list(map(int, os.listdir("/dev/fd")))  # noqa: PTH208 (Much faster.)
-        except OSError:  # None is left to list them with, so every one is in use.
-            descriptors = list(range(resource.getrlimit(resource.RLIMIT_NOFILE)[0]))
-        for descriptor in descriptors:
-            with suppress(OSError):
-                if stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode):
-                    found[status.st_ino] = descriptor
-        return found
-
-
-def _peer(host: str, port: int) -> _Peer:
-    return host.partition("%")[0].removeprefix("::ffff:"), port

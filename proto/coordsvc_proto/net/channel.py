@@ -9,6 +9,7 @@ import grpc
 
 from coordsvc_proto.net.address import Address
 from coordsvc_proto.net.credentials import Certificates
+from coordsvc_proto.net.descriptors import canonical
 
 HEALTH = "grpc.health.v1.Health"
 
@@ -115,7 +116,7 @@ def open_with(
     patience: float = PATIENCE,
 ) -> Any:
     """`api` is `grpc` or `grpc.aio`."""
-    dialled.add(numeric._replace(host=numeric.host.partition("%")[0]))
+    dialled.add(canonical(*numeric))
     scheme = "ipv6" if ":" in numeric.host else "ipv4"
     target = f"{scheme}:{numeric}".replace("%", "%25")
     host = (tls and tls.server_name) or named.host

@@ -1,7 +1,7 @@
 """TLS between workers."""
 
 import asyncio
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from queue import SimpleQueue
 
 import numpy as np
@@ -35,18 +35,10 @@ def ports():
         yield listener, caller, guesser, plain
 
 
-def test_a_tap_on_the_wire_sees_nothing(ports, monkeypatch):
+def test_a_tap_on_the_wire_sees_nothing(ports):
     listener, caller, *_ = ports
     seen = bytearray()
-
-    def forward(_, source, sink):
-        with suppress(OSError):
-            while data := source.recv(1 << 16):
-                seen.extend(data)
-                sink.sendall(data)
-
-    monkeypatch.setattr(Proxy, "_forward", forward)
-    with closing(Proxy(f"127.0.0.1:{listener.endpoint.port}")) as tap:
+    with closing(Proxy(f"127.0.0.1:{listener.endpoint.port}", seen.extend)) as tap:
         there = listener.endpoint._replace(port=int(tap.address.rpartition(":")[2]))
         with closing(caller.dial(there, Purpose.RING, 1, PATIENT)) as link:
             link.send(b"the weights" * 100, PATIENT)

@@ -5,8 +5,9 @@ import subprocess
 
 import pytest
 
+from benchmarks.sockets import lasting_address
 from coordsvc_client import connect_sync
-from tests.integration.stores.team import Service, lasting_address
+from tests.integration.stores.team import Service
 from tests.support.credentials import ALONE, TOKEN, flags
 from tests.support.etcd_cluster import require_etcd
 from tests.support.harness import NEVER, eventually

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from tests.integration.stores.team import lasting_address
+from benchmarks.sockets import lasting_address
 from tests.support.harness import Questions
 
 _MAIN = "\nimport sys\nfrom coordsvc.cli import main\nsys.exit(main())"

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.sockets import lasting_address
 from coordsvc_client import AccessDenied, connect_sync
-from tests.integration.stores.team import lasting_address
 from tests.support.credentials import TOKEN, flags
 from tests.support.harness import NEVER, Coordinator
 

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.sockets import lasting_address
 from coordsvc_client import CoordinatorUnavailable, connect_sync
 from coordsvc_client._session import transport
 from coordsvc_proto.net import backoff, failover
-from tests.integration.stores.team import lasting_address
 from tests.support.harness import NEVER, PATIENCE, eventually, process_state
 
 IDLE = "import coordsvc_client as c\nwith c.connect_sync() as us: us.begin_loop(); input()"

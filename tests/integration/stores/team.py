@@ -1,27 +1,14 @@
 """Coordinators that can be killed and started again, and workers that must not notice."""
 
 import json
-import random
 import signal
-import socket
-from contextlib import suppress
 from pathlib import Path
 
+from benchmarks.sockets import lasting_address
 from tests.support.harness import NEVER, eventually, status_at
 
 WORKER = Path(__file__).with_name("worker.py")
 TASKS = 3
-_handed_out = set()
-
-
-def lasting_address():
-    """Below the ports that the system hands out, so that none takes it while it is free."""
-    while True:
-        port = random.SystemRandom().randrange(10_000, 32_000)
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            if port not in _handed_out:
-                _handed_out.add(port)
-                return f"127.0.0.1:{port}"
 
 
 class Service:

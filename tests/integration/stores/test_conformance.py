@@ -8,6 +8,7 @@ from typing import get_args
 import pytest
 
 import coordsvc_client
+from benchmarks.sockets import lasting_address
 from coordsvc.core import Coordinator, Link, Received, Timing, Write
 from coordsvc.core.persistence.records import Record
 from coordsvc.server import Server
@@ -17,7 +18,6 @@ from coordsvc_proto import messages as m
 from coordsvc_proto.net.address import parse_address
 from tests.integration.stores import samples
 from tests.integration.stores.samples import contents, contents_after, put
-from tests.integration.stores.team import lasting_address
 from tests.simulation.run import Run
 
 

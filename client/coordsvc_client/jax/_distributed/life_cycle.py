@@ -19,15 +19,15 @@ from coordsvc_client import (
     Client,
     CoordinationError,
     InvalidRequest,
-    JobFinished,
-    Preempted,
     SyncClient,
 )
+from coordsvc_client._host.blocking import run_blocking
+from coordsvc_client._host.exits import is_normal_exit
 from coordsvc_client.jax._arguments import duration, or_none, own_host
 from coordsvc_client.jax._distributed.backend import backend_options
 from coordsvc_client.jax._distributed.meeting import Meeting
 from coordsvc_client.jax._distributed.sigterm import SharedSigterm
-from coordsvc_client.jax._executor import resolved, run_now, spawn
+from coordsvc_client.jax._executor import resolved, spawn
 
 _log = logging.getLogger("coordsvc_client.jax")
 _T = TypeVar("_T")
@@ -83,10 +83,10 @@ class Distributed:
     def __enter__(self) -> None:
         if not self._blocking:
             raise TypeError("with the client of connect, write `async with distributed(client):`")
-        run_now(self._enter())
+        run_blocking(self._enter())
 
     def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
-        run_now(self._leave(error))
+        run_blocking(self._leave(error))
 
     async def __aenter__(self) -> None:
         if self._blocking:
@@ -161,7 +161,7 @@ class Distributed:
         """Logs what goes wrong, so that `error` is what the caller sees."""
         assert self._meeting is not None
         timeout = self._shutdown_timeout
-        if not _is_normal(error):
+        if not is_normal_exit(error):
             timeout = min(timeout, _AFTER_AN_ERROR)
         deadline = time.monotonic() + timeout
         with self._held:
@@ -173,7 +173,7 @@ class Distributed:
             with suppress(CoordinationError, TimeoutError):
                 if self._client.task_id != 0:
                     await self._bounded(self._meeting.say_goodbye, _BRIEFLY)
-                if self._start is not None and _is_normal(error):
+                if self._start is not None and is_normal_exit(error):
                     await self._bounded(self._meeting.share_any_notice, _BRIEFLY)
 
     async def _see_off(self, meeting: Meeting, timeout: float) -> None:
@@ -208,13 +208,19 @@ class Distributed:
     async def _bounded(self, call: Callable[[], Any], timeout: float) -> Any:
         """A call of the client's would wait out a coordinator's absence."""
         if self._blocking:
-            return await self._result(spawn("coordsvc-call", lambda: run_now(call())), timeout)
+            return await self._result(spawn("coordsvc-call", lambda: run_blocking(call())), timeout)
         return await asyncio.wait_for(call(), or_none(timeout))
 
     async def _result(self, work: Future[_T], timeout: float) -> _T:
-        if self._blocking:
-            return work.result(or_none(timeout))
-        return await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(work)), or_none(timeout))
+        try:
+            if self._blocking:
+                return work.result(or_none(timeout))
+            waiting = asyncio.shield(asyncio.wrap_future(work))
+            return await asyncio.wait_for(waiting, or_none(timeout))
+        except BaseException as error:
+            if not (work.done() and work.exception() is error):
+                work.add_done_callback(_log_late_failure)
+            raise
 
     async def _sleep(self, seconds: float) -> None:
         if self._blocking:
@@ -223,9 +229,10 @@ class Distributed:
             await asyncio.sleep(seconds)
 
 
-def _is_normal(error: BaseException | None) -> bool:
-    clean_exit = isinstance(error, SystemExit) and error.code in (0, None)
-    return error is None or clean_exit or isinstance(error, Preempted | JobFinished)
+def _log_late_failure(work: Future[Any]) -> None:
+    """A call of the client's that has been given up on fails as a matter of course."""
+    if not isinstance(error := work.exception(), CoordinationError | None):
+        _log.error("jax.distributed failed after the wait for it had ended", exc_info=error)
 
 
 def _shut_down(start: Future[None]) -> None:

@@ -1,0 +1,8 @@
+"""How a block of the program has ended."""
+
+from coordsvc_client._errors import JobFinished, Preempted
+
+
+def is_normal_exit(error: BaseException | None) -> bool:
+    clean_exit = isinstance(error, SystemExit) and error.code in (0, None)
+    return error is None or clean_exit or isinstance(error, Preempted | JobFinished)
