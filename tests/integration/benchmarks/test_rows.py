@@ -15,6 +15,7 @@ from benchmarks.strikes import Strike, trial
 from benchmarks.systems import ASYNC, BLOCKING, DRIVER, Workload
 from benchmarks.turns import Turn, take_turns
 from tests.support.harness import PATIENCE, eventually
+from tests.support.marks import slow
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 
@@ -94,7 +95,7 @@ def test_nothing_outlives_a_benchmark_that_is_killed():
         eventually(lambda: not is_running(pid))
 
 
-@pytest.mark.parametrize("module", ["failover", "memory", "training"])
+@pytest.mark.parametrize("module", ["failover", "memory", *slow("training")])
 def test_a_mistyped_argument_is_refused(module):
     command = [sys.executable, "-m", f"benchmarks.{module}", "oops"]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE)

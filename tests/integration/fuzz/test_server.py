@@ -20,6 +20,7 @@ def test_no_bytes_harm_the_server_or_another_job():
     assert heard.keys() >= {"INVALID_ARGUMENT", "INVALID_REQUEST", "Goodbye", "Done"}
 
 
+@pytest.mark.slow
 def test_no_field_at_an_edge_of_its_type_harms_the_server_or_another_job():
     heard = sum(map(server_bytes, edge_batches()), Counter())
     assert heard.keys() >= {"INVALID_REQUEST", "Released", "KeyValues"}

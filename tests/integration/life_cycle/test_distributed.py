@@ -45,6 +45,7 @@ def test_both_clients_enter_sum_share_sigterm_and_leave_nothing_behind(start):
     assert "process 0 of 1 has the sum 1" in workers[1].out  # After the block, it is on its own.
 
 
+@pytest.mark.slow
 def test_a_dead_peer_neither_holds_up_the_exit_nor_hides_the_error_and_all_restart(start):
     survivor, victim = start("outlive", 0), start("stay", 1)
     survivor.expect("inside")
@@ -87,6 +88,7 @@ async def test_task_0_sends_an_older_process_away_and_waits_for_its_successor(
         assert await meeting(guest, 0).join(PATIENCE) == "the address"
 
 
+@pytest.mark.slow
 def test_a_frozen_service_holds_up_the_exit_only_for_the_timeout(start):
     frozen, other = start("stay", 0), start("give_up", 1)
     frozen.expect("inside")
@@ -99,6 +101,7 @@ def test_a_frozen_service_holds_up_the_exit_only_for_the_timeout(start):
     assert other.err.endswith("ZeroDivisionError: the original error\n")
 
 
+@pytest.mark.slow
 def test_cancelling_and_sigterm_in_the_other_orders(start):
     worker = start("other_orders", 0, num_tasks=1)
     worker.expect("cancelled; initialized: False")

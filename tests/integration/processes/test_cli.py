@@ -12,6 +12,7 @@ import pytest
 
 import coordsvc_client
 from tests.support.harness import ROOT, eventually, free_address
+from tests.support.marks import slow
 
 
 @pytest.fixture
@@ -186,7 +187,9 @@ def test_a_program_that_cannot_run_gets_a_remedy(cli, tmp_path, monkeypatch, pro
 
 
 @pytest.mark.jax
-@pytest.mark.parametrize("example", ["train_loop", "train_loop_blocking", "parameter_server"])
+@pytest.mark.parametrize(
+    "example", ["train_loop", *slow("train_loop_blocking", "parameter_server")]
+)
 def test_an_example_without_arguments_prints_its_usage(python, example):
     program = python(ROOT / "examples" / f"{example}.py")
     assert program.wait() == 2

@@ -134,6 +134,7 @@ async def test_a_cancelled_barrier_drops_the_task_out(coordinator):
         assert await rnd.wait_departure() == (1,)
 
 
+@pytest.mark.slow
 async def test_the_largest_payloads_get_through(coordinator):
     payload = os.urandom(limits.MAX_PAYLOAD_BYTES)
 
@@ -239,6 +240,7 @@ def test_jax_and_numpy_scalars_are_reported_without_waiting_for_them(coordinator
     assert math.isnan(task.metrics["bad"])
 
 
+@pytest.mark.slow
 def test_a_worker_may_start_before_the_coordinator(serve, caplog):
     address = free_address()
     with ThreadPoolExecutor(1) as pool:

@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
+from coordsvc.demo import STEPS
 from tests.support.harness import ROOT, eventually
+from tests.support.marks import slow
 
 pytestmark = pytest.mark.jax
 
@@ -19,6 +21,7 @@ def weights(output):
     return json.loads(re.search(r"weights: (.*)", output)[1])
 
 
+@pytest.mark.timeout(600)
 def test_the_demo_on_a_terminal(script, tmp_path):
     demo = script(
         """
@@ -30,6 +33,9 @@ def test_the_demo_on_a_terminal(script, tmp_path):
         TERM="xterm",
         TIMELINE=str(tmp_path / "demo.html"),
     )
+    # On a busy machine the whole run outlasts one wait, so wait for each part of it.
+    for reached in range(0, STEPS, 50):
+        demo.expect(rf"step ({'|'.join(map(str, range(reached, reached + 50)))})/")
     screen = demo.succeeds()
     assert "task 0 lost: killed by SIGKILL" in screen
     assert "step 60: running it again, on workers (1, 2, 3)" in screen
@@ -41,7 +47,7 @@ def test_the_demo_on_a_terminal(script, tmp_path):
     assert "tasks 0-3; task 0 joined" in (tmp_path / "demo.html").read_text()
 
 
-@pytest.mark.parametrize("example", ["train_loop.py", "train_loop_blocking.py"])
+@pytest.mark.parametrize("example", ["train_loop.py", *slow("train_loop_blocking.py")])
 async def test_the_loop_through_a_preemption_and_a_latecomer(cluster, tmp_path, example):
     await cluster.start([sys.executable, ROOT / "examples" / example, tmp_path], 2, min_tasks=2)
     async with cluster.when(1, before="end_loop", step=20):
@@ -57,6 +63,7 @@ async def test_the_loop_through_a_preemption_and_a_latecomer(cluster, tmp_path, 
     assert cluster[1].output == "the others have finished the job\n"
 
 
+@pytest.mark.slow
 async def test_the_parameter_server(coordinator, cluster, python):
     server = python(PARAMETER_SERVER, "server", **coordinator.variables())
     await cluster.start([sys.executable, PARAMETER_SERVER, "worker"], 2)
@@ -64,6 +71,7 @@ async def test_the_parameter_server(coordinator, cluster, python):
     assert weights(server.succeeds()) == TRUE_WEIGHTS
 
 
+@pytest.mark.slow
 def test_the_job_fails_with_its_parameter_server(coordinator, python):
     server = python(PARAMETER_SERVER, "server", **coordinator.variables())
     eventually(coordinator.status)
@@ -74,6 +82,7 @@ def test_the_job_fails_with_its_parameter_server(coordinator, python):
     assert "observer 1 is not recoverable" in worker.err
 
 
+@pytest.mark.slow
 def test_the_manual_s_pytest_example(python, tmp_path, monkeypatch):
     source = re.search(
         r"```python\n(.*?)```", (ROOT / "docs/guides/testing.md").read_text(), re.DOTALL

@@ -26,7 +26,14 @@ IN_THE_LOOP = [
     "after checkpoint",
 ]
 AFTER_THE_LOOP = ["after begin_loop", "after leaving"]
-either_fault = pytest.mark.parametrize("fault", ["kill", "pause"])
+
+
+def either_fault_at(points, *quick):
+    """Each fault at each point. `make test` runs only the pairs in `quick`."""
+    pairs = [(point, fault) for point in points for fault in ("kill", "pause")]
+    assert set(quick) <= set(pairs)
+    cases = [pytest.param(*each, marks=() if each in quick else pytest.mark.slow) for each in pairs]
+    return pytest.mark.parametrize(("point", "fault"), cases)
 
 
 class Job:
@@ -71,8 +78,7 @@ def job(cluster, tmp_path):
     return Job(cluster, tmp_path)
 
 
-@either_fault
-@pytest.mark.parametrize("point", BEFORE_THE_LOOP)
+@either_fault_at(BEFORE_THE_LOOP, ("arrives_at data_ready", "kill"))
 async def test_the_start_waits_for_the_victim(job, cluster, point, fault):
     async with job.started_and_held_at(point):
         await job.strike(fault)
@@ -84,6 +90,7 @@ async def test_the_start_waits_for_the_victim(job, cluster, point, fault):
 
 
 @pytest.mark.coordsvc(heartbeat_timeout=600)
+@pytest.mark.slow
 async def test_a_set_up_barrier_may_release_before_a_death_is_noticed(job, cluster):
     async with job.started_and_held_at("arrives_at data_ready"):
         await cluster.pause(VICTIM)
@@ -92,8 +99,7 @@ async def test_a_set_up_barrier_may_release_before_a_death_is_noticed(job, clust
     assert set((await job.finish()).values()) == {(0, 1, 2)}
 
 
-@either_fault
-@pytest.mark.parametrize("point", IN_THE_LOOP)
+@either_fault_at(IN_THE_LOOP, ("arrives_at end_loop", "kill"), ("arrives_at end_loop", "pause"))
 async def test_the_others_train_on_and_the_victim_rejoins(job, cluster, point, fault):
     later = cluster.when(1, before="end_loop", step=REJOIN_STEP)
     async with job.started_and_held_at(point, FAULT_STEP):
@@ -107,8 +113,7 @@ async def test_the_others_train_on_and_the_victim_rejoins(job, cluster, point, f
     assert members[REJOIN_STEP - 1] == members[REJOIN_STEP] == (1, 2)
 
 
-@either_fault
-@pytest.mark.parametrize("point", AFTER_THE_LOOP)
+@either_fault_at(AFTER_THE_LOOP, ("after leaving", "kill"))
 async def test_the_job_finishes_without_the_victim_which_never_trains_alone(
     job, cluster, point, fault
 ):
@@ -120,6 +125,7 @@ async def test_the_job_finishes_without_the_victim_which_never_trains_alone(
     assert ("finished by the others" in cluster[VICTIM].output) == (fault == "kill")
 
 
+@pytest.mark.slow
 async def test_a_frozen_worker_that_wakes_after_its_replacement_is_superseded(job, cluster):
     later = cluster.when(1, before="end_loop", step=REJOIN_STEP)
     async with job.started_and_held_at(f"saving step {FAULT_STEP}"):

@@ -13,7 +13,10 @@ from tests.support.harness import NEVER
 
 @pytest.mark.parametrize(
     ("name", "play", "reached"),
-    [("server_bytes", play_bytes, "INVALID_ARGUMENT"), ("server_frames", play_frames, "Released")],
+    [
+        ("server_bytes", play_bytes, "INVALID_ARGUMENT"),
+        pytest.param("server_frames", play_frames, "Released", marks=pytest.mark.slow),
+    ],
 )
 async def test_bad_input_fails_its_sender_alone(serve, name, play, reached):
     coordinator = serve("--reconnect-grace", 0, "--join-timeout", 0, "--heartbeat-timeout", NEVER)

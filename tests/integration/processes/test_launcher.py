@@ -131,6 +131,7 @@ def test_a_worker_that_exits_zero_without_being_done_is_restarted(run):
     assert "task 0 exited with status 0; restart 1" in launcher.err
 
 
+@pytest.mark.slow
 def test_a_failed_job_s_stuck_workers_are_stopped(run):
     stuck = "client.abort('NaN') if me[0] else (time.sleep(3600))"
     launcher = run(loop(stuck), "--stop-timeout", 0)
@@ -138,6 +139,7 @@ def test_a_failed_job_s_stuck_workers_are_stopped(run):
     assert "task 0 killed by SIGKILL" in launcher.err
 
 
+@pytest.mark.slow
 def test_a_lost_worker_is_stopped_at_the_end_and_one_that_is_done_is_not(run, tmp_path):
     freezes = "me[0] == 1 and (os.kill(os.getpid(), signal.SIGSTOP), time.sleep(3600))"
     launcher = run(
@@ -151,6 +153,7 @@ def test_a_lost_worker_is_stopped_at_the_end_and_one_that_is_done_is_not(run, tm
     assert "[task 0] worked" in launcher.succeeds()
 
 
+@pytest.mark.slow
 def test_an_abort_stops_a_stuck_worker_and_not_one_that_is_done(coordinator, run, cli, tmp_path):
     source = f"""
         import os, time, coordsvc_client
@@ -169,6 +172,7 @@ def test_an_abort_stops_a_stuck_worker_and_not_one_that_is_done(coordinator, run
     assert "[task 0] worked" in launcher.out
 
 
+@pytest.mark.slow
 def test_a_restarted_worker_that_comes_too_late_is_not_taken_for_lost(run, tmp_path):
     source = f"""
         import os, time, coordsvc_client
@@ -188,6 +192,7 @@ def test_a_restarted_worker_that_comes_too_late_is_not_taken_for_lost(run, tmp_p
     assert "[task 1] worked" in launcher.succeeds()
 
 
+@pytest.mark.slow
 def test_a_worker_whose_id_is_taken_is_not_restarted(coordinator, run):
     flags = (*job_at(coordinator), "--num-tasks", 2)
     first = run(loop(), *flags, workers=1)
@@ -200,6 +205,7 @@ def test_a_worker_whose_id_is_taken_is_not_restarted(coordinator, run):
     assert coordinator.task(0).incarnation == 2
 
 
+@pytest.mark.slow
 def test_an_id_held_before_the_launcher_came_does_not_stop_restarts(coordinator, run):
     with coordsvc_client.connect_sync(coordinator.address, job="job", task_id=0, num_tasks=1):
         launcher = run("1 / 0", *job_at(coordinator), "--max-restarts", 1, workers=1)
@@ -207,6 +213,7 @@ def test_an_id_held_before_the_launcher_came_does_not_stop_restarts(coordinator,
     assert "restart 1 of 1" in launcher.err
 
 
+@pytest.mark.slow
 def test_a_deleted_job_is_noticed_and_named_as_the_cause(coordinator, run, cli, tmp_path):
     with coordsvc_client.connect_sync(coordinator.address, job="job", observer=True):
         pass
@@ -309,6 +316,7 @@ def test_what_a_worker_leaves_behind_is_killed(run):
     eventually(lambda: is_dead(left_behind))
 
 
+@pytest.mark.slow
 def test_two_launchers_share_a_job_and_both_wait_for_its_end(coordinator, run):
     source = loop(afterwards="    me[0] == 3 and client.kv.get('go')")  # Inside the block.
     flags = (*job_at(coordinator), "--num-tasks", 4)

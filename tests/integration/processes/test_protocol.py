@@ -109,6 +109,7 @@ def test_garbage_ends_only_its_stream(shared, open_stream, data):
     assert bystander.receive().round_started.number == 1
 
 
+@pytest.mark.slow
 def test_a_client_that_never_acknowledges_is_refused_at_the_limit(shared, open_stream):
     stream, count = open_stream(shared), limits.MAX_OPEN_CALLS + 1
     stream.join([0], 1, job="forgetful")
@@ -141,6 +142,7 @@ def test_a_client_that_stops_reading_is_not_read_and_delays_nobody(serve, open_s
 
 
 @pytest.mark.skipif(not Path("/proc/self").exists(), reason="reads the peak memory from /proc")
+@pytest.mark.slow
 def test_a_release_takes_less_memory_than_a_copy_for_each_member(serve, open_stream):
     coordinator, tasks, gathered = serve("--heartbeat-timeout", NEVER), 64, 8 << 20
     streams = [open_stream(coordinator) for _ in range(tasks)]

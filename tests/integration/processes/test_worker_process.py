@@ -37,6 +37,7 @@ def test_it_ignores_http_proxies(coordinator, script, proxy):
     assert trap.connections == 0
 
 
+@pytest.mark.slow
 def test_a_worker_that_holds_the_gil_stays_a_member(serve, script):
     coordinator = serve("--heartbeat-timeout", 2, "--reconnect-grace", 0)
     source = """
@@ -83,6 +84,7 @@ def test_a_plain_exit_is_silent(coordinator, script, source):
 
 
 @pytest.mark.parametrize("asked", [{}, {"GRPC_VERBOSITY": "DEBUG"}, {"GRPC_TRACE": "api"}], ids=str)
+@pytest.mark.slow
 def test_grpc_logs_only_if_the_user_asks(serve, script, monkeypatch, asked):
     for name in ("GRPC_VERBOSITY", "GRPC_TRACE"):
         monkeypatch.delenv(name, raising=False)
@@ -178,6 +180,7 @@ def test_a_child_dies_of_a_signal_that_comes_before_its_fork_hooks(coordinator, 
     assert script(source, **coordinator.variables()).succeeds().split() == ["-15", "0"]
 
 
+@pytest.mark.slow
 def test_forked_loaders_leave_the_parent_working_and_cannot_use_its_client(serve, script):
     source = """
         import multiprocessing, os, sys, time, coordsvc_client

@@ -35,6 +35,7 @@ def test_the_token_is_needed_on_both_sides(cli, relay):
     assert TOKEN not in right.process.err
 
 
+@pytest.mark.slow
 def test_its_certificate_serves_only_those_who_have_one(serve, relay, cli, pki):
     coordinator = serve(*flags(pki.good))
     front = relay(coordinator, flags=flags(pki.good))
@@ -46,6 +47,7 @@ def test_its_certificate_serves_only_those_who_have_one(serve, relay, cli, pki):
     assert (lax.wait(), "refused this client's TLS certificate" in lax.err) == (1, True)
 
 
+@pytest.mark.slow
 def test_every_task_of_a_coordinator_with_tls_encrypts(serve, relay, pki):
     coordinator = serve(*flags(pki.good, mutual=False))
     plain_below = relay(coordinator, flags=("--tls-ca", pki.ca.ca))

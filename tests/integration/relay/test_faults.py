@@ -30,6 +30,7 @@ def noting_an_answer(heard, original=failover._Watch.statuses):
     return statuses
 
 
+@pytest.mark.slow
 def test_the_relay_its_stream_and_the_coordinator_die_unnoticed(
     service, relay, proxy, team, tmp_path
 ):
@@ -98,6 +99,7 @@ def test_a_killed_task_is_lost_without_a_ping(serve, relay, script):
     front.await_task(0, state="lost")
 
 
+@pytest.mark.slow
 def test_a_frozen_task_is_lost_by_the_timeouts_of_a_coordinator_that_starts_later(
     serve, relay, script
 ):
@@ -116,6 +118,7 @@ def test_a_frozen_task_is_lost_by_the_timeouts_of_a_coordinator_that_starts_late
     front.await_task(0, state="lost")
 
 
+@pytest.mark.slow
 def test_the_relay_follows_a_takeover_from_a_frozen_leader(etcd, service, relay, team):
     leader = service(etcd.spec_for(etcd.members))
     leader.process.expect("INFO leading")

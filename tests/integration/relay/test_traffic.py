@@ -88,6 +88,7 @@ def test_bad_streams_end_alone(serve, relay, open_stream):
     assert "lost the stream" not in front.process.err
 
 
+@pytest.mark.slow
 def test_a_task_that_asks_for_much_and_reads_nothing_delays_nobody(serve, relay, open_stream):
     front = relay(serve("--reconnect-grace", 0, "--heartbeat-timeout", NEVER))
     with connect_sync(front.address, job="job", observer=True) as other:
@@ -115,6 +116,7 @@ def test_many_waits_for_keys_do_not_hold_up_the_calls_behind_them(serve, relay, 
         answered.update(stream.receive().call_ids)
 
 
+@pytest.mark.slow
 def test_a_stream_that_falls_too_far_behind_is_ended(serve, relay, open_stream):
     lower_limit = "from coordsvc_proto import limits\nlimits.MAX_RELAY_BACKLOG_BYTES = 8 << 20"
     front = relay(serve("--reconnect-grace", 0, "--heartbeat-timeout", NEVER), patch=lower_limit)
@@ -132,6 +134,7 @@ def test_a_stream_that_falls_too_far_behind_is_ended(serve, relay, open_stream):
 
 
 @pytest.mark.skipif(not Path("/proc/self").exists(), reason="reads the peak memory from /proc")
+@pytest.mark.slow
 def test_a_release_takes_less_memory_than_a_copy_for_each_member(serve, relay, open_stream):
     front, tasks, gathered = relay(serve("--heartbeat-timeout", NEVER)), 64, 8 << 20
     streams = [open_stream(front) for _ in range(tasks)]
@@ -156,6 +159,7 @@ def test_a_coordinator_from_before_relays_will_do(patched_cli, relay):
         assert client.kv.increment("n") == 1
 
 
+@pytest.mark.slow
 def test_run_puts_its_workers_behind_a_relay_and_restarts_them(serve, cli):
     source = (
         "import os, coordsvc_client\n"

@@ -101,6 +101,7 @@ async def test_the_largest_value(place):
         assert [each.value == value for each in place.loaded["job"]] == [True]
 
 
+@pytest.mark.slow
 async def test_a_job_of_ten_thousand_tasks_in_one_write(place):
     core, writes, tasks = Coordinator(Timing(), "first", 0, {}), [], 10_000
     for id_ in range(tasks):

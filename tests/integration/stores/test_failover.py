@@ -32,6 +32,7 @@ def pair(etcd, service):
     return start
 
 
+@pytest.mark.slow
 def test_kill_the_leader_and_then_stop_its_successor(pair, team, cli):
     leader, standby = pair("--http-listen", "127.0.0.1:0")
     assert (serves(leader), serves(standby)) == (True, False)
@@ -78,6 +79,7 @@ def test_pause_the_leader(pair, team):
     workers.finishes_undisturbed()
 
 
+@pytest.mark.slow
 def test_kill_the_etcd_member_that_leads_and_is_in_use(etcd, pair, team):
     victim = etcd.raft_leader()
     workers = team(*pair(members=sorted(etcd.members, key=lambda each: each is not victim)))
@@ -87,6 +89,7 @@ def test_kill_the_etcd_member_that_leads_and_is_in_use(etcd, pair, team):
     workers.finishes_undisturbed()
 
 
+@pytest.mark.slow
 def test_lose_and_regain_the_quorum(etcd, pair, team):
     leader, standby = pair()
     workers = team(leader, standby)

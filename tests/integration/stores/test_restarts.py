@@ -62,6 +62,7 @@ class Valve:
             sink.shutdown(socket.SHUT_RDWR)
 
 
+@pytest.mark.slow
 def test_sigkill_at_random_moments_is_only_a_pause(service, team, path):
     coordinator = service(f"sqlite:{path}")
     workers = team(coordinator)
@@ -101,6 +102,7 @@ def test_a_release_that_reached_only_some_reaches_the_rest_unchanged(service, pa
         assert (released.members, released.objected) == ((0, 1), (0,))
 
 
+@pytest.mark.slow
 def test_a_task_that_does_not_return_is_lost_after_the_recovery_grace(service, team, path):
     coordinator = service(f"sqlite:{path}", "--recovery-grace", 0.2)
     workers = team(coordinator)
@@ -111,6 +113,7 @@ def test_a_task_that_does_not_return_is_lost_after_the_recovery_grace(service, t
     assert coordinator.status().tasks[0].state == "lost"
 
 
+@pytest.mark.slow
 def test_an_older_copy_of_the_file_fails_the_job_and_says_why(service, team, path, tmp_path):
     coordinator = service(f"sqlite:{path}")
     workers = team(coordinator)
@@ -137,6 +140,7 @@ def test_with_no_store_a_client_is_told_and_no_new_job_starts(service):
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="limits another process's files")
+@pytest.mark.slow
 def test_a_disk_that_takes_no_more_stops_the_coordinator_and_loses_nothing(service, team, path):
     coordinator = service(f"sqlite:{path}")
     workers = team(coordinator)
@@ -170,6 +174,7 @@ def test_the_embedded_coordinator_leaves_no_file(cli, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_the_launcher_and_a_watch_ride_out_a_restart(service, cli, path, tmp_path):
     """The workers leave as done, and exit only once the coordinator is down."""
     coordinator = service(f"sqlite:{path}")

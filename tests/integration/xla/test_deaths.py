@@ -29,6 +29,7 @@ def restart_in_mid_step(address, processes, victim, begin="begin_loop"):
     return three
 
 
+@pytest.mark.slow
 def test_a_restart_deadlocks_jaxs_own_service(puppets):
     host, *processes = puppets(5)
     three = restart_in_mid_step(host.serve(3, recoverable=True), processes, 1)
@@ -71,6 +72,7 @@ def test_survivors_go_on_when_a_connection_closes(serve, puppets):
     assert coordinator.task(0).state == "lost"
 
 
+@pytest.mark.slow
 def test_a_frozen_process_is_lost_and_aborts_when_it_wakes(serve, puppets):
     (frozen,) = puppets(1)
     coordinator = serve(1, "--heartbeat-timeout", 4)

@@ -45,6 +45,7 @@ def test_collectives_a_checkpoint_a_preemption_and_a_clean_exit(run, tmp_path):
     assert "restart" not in launcher.err
 
 
+@pytest.mark.slow
 def test_live_devices_when_process_0_is_killed_and_restarts(run, tmp_path):
     launcher = run(2, PROGRAM, "outlive_process_0", tmp_path)
     out = launcher.succeeds()
@@ -56,6 +57,7 @@ def test_live_devices_when_process_0_is_killed_and_restarts(run, tmp_path):
     assert "task 1 joined as incarnation 2" not in launcher.err
 
 
+@pytest.mark.slow
 def test_an_exception_is_not_done_though_jax_shuts_down_after_it(run, tmp_path):
     launcher = run(1, "-c", RAISES_ONCE, tmp_path / "mark")
     launcher.succeeds()

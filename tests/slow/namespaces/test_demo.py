@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from coordsvc import demo
-from tests.slow.namespaces.namespace import Namespace
+from tests.support.namespace import Namespace
 
 pytestmark = [pytest.mark.jax, pytest.mark.timeout(600)]
 

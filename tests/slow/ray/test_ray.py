@@ -1,7 +1,6 @@
-"""`coordsvc run --ray` and `coordsvc.ray.run`, on a real cluster.
+"""`coordsvc run --ray` and `coordsvc.ray.run`, on a real cluster of five nodes.
 
-Ray probes outside addresses and binds every interface, so all of it runs in a network namespace
-that has only loopback. One node has room for one worker, and the cluster can spare one node.
+One node has room for one worker, and the cluster can spare one node.
 """
 
 import os
@@ -9,65 +8,20 @@ import re
 import secrets
 import signal
 import sys
-import tempfile
 import textwrap
-from contextlib import closing
-from pathlib import Path
 
 import pytest
 
-from coordsvc.ray import run
-from coordsvc_client import CoordinationError, InvalidRequest
-from tests.slow.namespaces.namespace import Namespace
-from tests.support.harness import NEVER, eventually, is_dead
+from tests.support.harness import NEVER
+from tests.support.ray_cluster import ray_cluster
 
 pytestmark = [pytest.mark.jax, pytest.mark.timeout(600)]
-
-HERE = Path(__file__).parent
-ONE_A_NODE = "CPU=0,gpu=1,slot=1"
-
-
-class Ray:
-    def __init__(self, namespace, directory):
-        self.namespace = namespace
-        self.directory = Path(directory)
-        self._environment = {
-            "RAY_TMPDIR": directory,
-            "HOME": directory,  # Where Ray keeps a token of its own.
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Every node's address is loopback.
-            "RAY_memory_monitor_refresh_ms": "0",  # Others' use of memory must not kill workers.
-            "RAY_health_check_period_ms": "500",
-            "JAX_PLATFORMS": "cpu",
-        }
-        self.cluster = self.python(HERE / "cluster.py")
-        self.address = self.cluster.expect(r"the cluster is at (\S+)\n")[1]
-
-    def python(self, *arguments, **environment):
-        return self.namespace.python(*arguments, **self._environment, **environment)
-
-    def run(self, *arguments, resources=ONE_A_NODE, **environment):
-        flags = ("--ray", self.address, "--ray-resources", resources)
-        return self.python("-m", "coordsvc", "run", *flags, *arguments, **environment)
-
-    def remove_node_of(self, actor):
-        raylet = Path(f"/proc/{actor}/stat").read_text().rpartition(")")[2].split()[1]
-        self.cluster.popen.stdin.write(raylet.encode())
-        self.cluster.go_on()
-        self.cluster.expect("removed a node")
-        assert is_dead(raylet)
-
-    def await_nothing_left(self):
-        ours = re.compile(r"CoordsvcWorker|trainer\.py|coordsvc_client|kill -s KILL")
-        eventually(lambda: not any(map(ours.search, self.namespace.processes().values())))
 
 
 @pytest.fixture(scope="module")
 def ray():
-    # Not pytest's directory, whose path is too long for Ray's Unix sockets.
-    with tempfile.TemporaryDirectory(prefix="ray") as directory, closing(Namespace()) as namespace:
-        assert re.findall(r"^\d+: (\w+)", namespace.ip("link show up"), re.MULTILINE) == ["lo"]
-        yield Ray(namespace, directory)
+    with ray_cluster(nodes=4) as cluster:
+        yield cluster
 
 
 def program(source):
@@ -192,31 +146,3 @@ def test_an_address_where_no_ray_listens(ray):
     launcher = ray.python("-m", "coordsvc", "run", "-n", 1, "--ray", "127.0.0.1:1", "--", "true")
     assert launcher.wait() == 1
     assert re.search("cannot join Ray at 127.0.0.1:1: .* `ray start --head`", launcher.err)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ({"command": "python train.py"}, "a list of words"),
-        ({"command": ["python", "train.py", "--steps", 10]}, "a list of words"),
-        ({"command": Path("train.py")}, "a list of words"),
-        ({"resources": "GPU=1"}, "must map names to amounts"),
-        ({"command": []}, "no program was given"),
-        ({"workers": 0}, "not a whole number"),
-        ({"restarts": 3}, "unrecognized arguments: --restarts"),
-        ({"resources": {"GPU": -1}}, "'GPU=-1'; give each resource once"),
-        ({"resources": {"GPU": 1, "gpu": 2}}, "'gpu=2'; give each resource once"),
-        ({"jax": True}, "--jax serves this machine alone"),
-        ({"ray": "ray://127.0.0.1:10001"}, "run this on a node of the cluster"),
-    ],
-)
-def test_bad_arguments(monkeypatch, arguments, message):
-    monkeypatch.setitem(sys.modules, "ray", None)  # Outside the namespace, nothing may start Ray.
-    with pytest.raises(InvalidRequest, match=message):
-        run(**{"command": ["true"], "workers": 1} | arguments)
-
-
-def test_without_ray_it_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(CoordinationError, match="install the ray extra"):
-        run(["true"], 1)

@@ -1,13 +1,17 @@
 """The launcher's side of Ray, with stand-ins for the cluster. Nothing here starts Ray."""
 
 import asyncio
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from coordsvc.ray import run
+from coordsvc_client import CoordinationError, InvalidRequest
 from tests.support.harness import PATIENCE
 
 pytestmark = pytest.mark.jax
@@ -51,3 +55,31 @@ def test_the_last_of_two_jobs_closes_the_connection_that_they_share(monkeypatch)
             first.close()
             assert calls == ["init"]
     assert calls == ["init", "shutdown"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"command": "python train.py"}, "a list of words"),
+        ({"command": ["python", "train.py", "--steps", 10]}, "a list of words"),
+        ({"command": Path("train.py")}, "a list of words"),
+        ({"resources": "GPU=1"}, "must map names to amounts"),
+        ({"command": []}, "no program was given"),
+        ({"workers": 0}, "not a whole number"),
+        ({"restarts": 3}, "unrecognized arguments: --restarts"),
+        ({"resources": {"GPU": -1}}, "'GPU=-1'; give each resource once"),
+        ({"resources": {"GPU": 1, "gpu": 2}}, "'gpu=2'; give each resource once"),
+        ({"jax": True}, "--jax serves this machine alone"),
+        ({"ray": "ray://127.0.0.1:10001"}, "run this on a node of the cluster"),
+    ],
+)
+def test_bad_arguments(monkeypatch, arguments, message):
+    monkeypatch.setitem(sys.modules, "ray", None)  # Outside the namespace, nothing may start Ray.
+    with pytest.raises(InvalidRequest, match=message):
+        run(**{"command": ["true"], "workers": 1} | arguments)
+
+
+def test_without_ray_it_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(CoordinationError, match="install the ray extra"):
+        run(["true"], 1)

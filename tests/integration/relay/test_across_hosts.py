@@ -3,7 +3,7 @@
 import sys
 from contextlib import closing
 
-from tests.slow.namespaces.namespace import Namespace
+from tests.support.namespace import Namespace
 
 SAY_HOST = "import coordsvc_client as c\nwith c.connect_sync() as us: print(us.local_host)"
 

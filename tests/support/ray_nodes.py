@@ -1,4 +1,4 @@
-"""A Ray cluster of a head and four nodes. Each line of input is the raylet of a node to remove."""
+"""Starts a Ray head and N nodes. Each line of input is the raylet of a node to remove."""
 
 import sys
 
@@ -8,7 +8,11 @@ SMALL = {"num_cpus": 0, "object_store_memory": 80 << 20, "node_ip_address": "127
 
 cluster = Cluster()
 cluster.add_node(include_dashboard=False, **SMALL)
-nodes = [cluster.add_node(num_gpus=1, resources={"slot": 1}, wait=False, **SMALL) for _ in range(4)]
+print("started node 0")
+nodes = []
+for _ in range(int(sys.argv[1])):
+    nodes.append(cluster.add_node(num_gpus=1, resources={"slot": 1}, wait=False, **SMALL))
+    print("started node", len(nodes))
 cluster.wait_for_nodes(timeout=120)
 print("the cluster is at", cluster.address)
 for line in sys.stdin:
