@@ -21,6 +21,10 @@ test: $(DEVELOPMENT)
 
 test-all: $(DEVELOPMENT)
 	$(PYTEST) $(or $(ARGS),$(IN_PARALLEL))
+ifndef ARGS
+	$(MAKE) test-oldest ARGS='-m "not jax"'
+	$(MAKE) test-install ARGS=--demo
+endif
 
 # Install JAX's plugin for your accelerator into $(VENV) first.
 test-gpu: $(DEVELOPMENT)
@@ -58,12 +62,13 @@ check-proto: $(OLDEST)/.ready
 
 # Only what depends on their release, and of the faults at every point of the loop, one point.
 test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/python -m pytest tests/unit tests/scenarios -m "not jax" -k "not victim or (arrives_at and end_loop)" \
+	$(OLDEST)/bin/python -m pytest tests/unit tests/scenarios -m "not jax and not slow" \
+		-k "not victim or (arrives_at and end_loop)" \
 		$(patsubst %,tests/integration/processes/test_%.py,cli client faults protocol worker_process) \
 		tests/integration/stores/test_failover.py::test_pause_the_leader tests/integration/access/test_tls.py $(ARGS)
 
 test-install:
-	PYTHON=$(PYTHON) .ci/check-install
+	PYTHON=$(PYTHON) .ci/check-install $(ARGS)
 
 clean:
 	rm -rf $(VENV) $(OLDEST) .mypy_cache .pytest_cache .ruff_cache .import_linter_cache
