@@ -23,6 +23,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from coordsvc_client.jax._data_parallel.watch import DepartureWatch
 
 import coordsvc_client
 from benchmarks.arguments import one_of, parser_for
@@ -30,7 +31,6 @@ from benchmarks.processes import Processes
 from coordsvc_client import SyncClient
 from coordsvc_client.jax import Step, StepAborted, SyncStep, train, train_sync
 from coordsvc_client.jax._data_parallel import group
-from coordsvc_client.jax._data_parallel.watch import DepartureWatch
 
 MIB = 1 << 20
 TURNS = 11

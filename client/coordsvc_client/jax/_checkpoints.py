@@ -11,7 +11,7 @@ from coordsvc_client import InvalidRequest
 from coordsvc_client.jax._arguments import duration, whole
 from coordsvc_client.jax._arrays.snapshot import Snapshot
 from coordsvc_client.jax._errors import CheckpointError, Damaged
-from coordsvc_client.jax._executor import Runtime, spawn
+from coordsvc_client.jax._executor import Executor, spawn
 
 if TYPE_CHECKING:
     from coordsvc_client.jax._checkpoint.storage import Storage
@@ -84,7 +84,7 @@ class Checkpoints:
         return found.tree(), found.step
 
     def _restore(self, like: Snapshot, wanted: int | None) -> Snapshot:
-        storage = self._storage(Runtime())
+        storage = self._storage(Executor())
         tried: set[int] = set()
         # Listed anew each time, since a live run deletes checkpoints as it makes later ones.
         while left := [each for each in storage.steps() - tried if wanted in (None, each)]:
@@ -99,10 +99,10 @@ class Checkpoints:
             f"the steps that it lists are {sorted(storage.steps())[::-1][:20]}"
         )
 
-    def _storage(self, runtime: Runtime, seed: int | None = None) -> "Storage":
+    def _storage(self, executor: Executor, seed: int | None = None) -> "Storage":
         from coordsvc_client.jax._checkpoint.storage import Storage
 
-        return Storage(self._directory, self._keep, dict(self._hooks), runtime.call_hook, seed)
+        return Storage(self._directory, self._keep, dict(self._hooks), executor.call_hook, seed)
 
     def __repr__(self) -> str:
         return f"Checkpoints({str(self._directory)!r}, every={self._every}, keep={self._keep})"

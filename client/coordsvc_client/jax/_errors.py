@@ -33,3 +33,14 @@ def describe(error: BaseException) -> str:
     if isinstance(error, StepAborted | CheckpointError):
         return str(error)[:1000]
     return "".join(traceback.format_exception_only(error)).strip()[:1000]
+
+
+def release_frames(error: BaseException) -> None:
+    """Frees the arrays in its tracebacks now. A task or future that holds it forms a cycle."""
+    unseen, seen = [error], set()
+    while unseen:
+        if id(each := unseen.pop()) not in seen:
+            seen.add(id(each))
+            traceback.clear_frames(each.__traceback__)
+            unseen += filter(None, (each.__cause__, each.__context__))
+            unseen += each.exceptions if isinstance(each, BaseExceptionGroup) else ()

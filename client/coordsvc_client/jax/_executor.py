@@ -1,16 +1,25 @@
-"""The one difference between `train` and `train_sync`: how they wait.
+"""Where training's work runs, and the one difference between `train` and `train_sync`.
 
-The training logic is written once, as coroutines. Under `train_sync` they never suspend.
+The driver is written once, as coroutines. Under `train_sync` they block and never suspend.
 """
 
 import asyncio
 import inspect
+import logging
 import threading
+import time
 from collections.abc import Awaitable, Callable, Coroutine
+from concurrent import futures
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from coordsvc_client._host.blocking import EventLoopThread
+from coordsvc_client.jax._arguments import or_none
+from coordsvc_client.jax._errors import StepAborted
+
+_log = logging.getLogger("coordsvc_client.jax")
 _T = TypeVar("_T")
 
 
@@ -24,99 +33,172 @@ def resolved_here(value: _T | Awaitable[_T]) -> _T:
     return asyncio.run(resolved(value)) if inspect.isawaitable(value) else value
 
 
-def run_now(coroutine: Coroutine[Any, Any, _T]) -> _T:
-    """Runs a coroutine that never suspends."""
-    try:
-        coroutine.send(None)
-    except StopIteration as finished:
-        return finished.value  # type: ignore[no-any-return]
-    raise AssertionError("train_sync has awaited something that suspends")
-
-
 def spawn(name: str, work: Callable[[], _T]) -> Future[_T]:
-    """Unlike an executor's, this thread does not hold up Ctrl-C or the program's exit."""
+    """For work whose result the caller reads. The thread holds up neither Ctrl-C nor the exit."""
     future: Future[_T] = Future()
-    threading.Thread(target=_fulfil, args=(future, work), name=name, daemon=True).start()
-    return future
 
-
-def _fulfil(future: Future[_T], work: Callable[[], _T]) -> None:
-    if future.set_running_or_notify_cancel():
+    def run() -> None:
         try:
             future.set_result(work())
         except BaseException as error:
             future.set_exception(error)
 
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future
 
-class Runtime:
-    """That of `train_sync`."""
+
+def detach(name: str, work: Callable[[], _T]) -> Future[_T]:
+    """For work that nobody may be waiting for. If it raises, that is logged."""
+    return _logging_failure(name, spawn(name, work))
+
+
+def _logging_failure(name: str, future: Future[_T]) -> Future[_T]:
+    def report(done: Future[_T]) -> None:
+        if not done.cancelled() and (error := done.exception()) is not None:
+            _log.error("%s failed in the background", name, exc_info=error)
+
+    future.add_done_callback(report)
+    return future
+
+
+class Executor:
+    """That of `train_sync`. The simulator has one with the same methods, on virtual time."""
+
+    now = staticmethod(time.monotonic)
+    detach = staticmethod(detach)
+
+    def __init__(self) -> None:
+        self._background: asyncio.AbstractEventLoop | None = None
+        self._closed = asyncio.Event()
 
     async def offload(self, work: Callable[[], _T]) -> _T:
-        """Runs blocking work. Calls run one at a time, in the order in which they were made."""
+        """Runs the driver's blocking work, one call at a time and in order."""
         return work()
 
-    def defer(self, work: Callable[[], None]) -> None:
-        """Runs it after all that has been offloaded, cancelled work included, and does not wait."""
-        work()
+    def start(self, name: str, task: Callable[[], Coroutine[Any, Any, _T]]) -> Future[_T]:
+        """Runs it in the background until `close`, whatever `step_fn` does. It may use the client.
+
+        If it raises, that is logged.
+        """
+        if self._background is None:
+            self._background = asyncio.new_event_loop()
+            EventLoopThread(target=self._serve, name="coordsvc-background", daemon=True).start()
+        return _logging_failure(name, asyncio.run_coroutine_threadsafe(task(), self._background))
+
+    async def wait(self, future: Future[Any], timeout: float = float("inf")) -> bool:
+        """Says whether it is done. Cancelling the wait leaves the future alone."""
+        if future.done() or not self._suspends():
+            return bool(future.done() or futures.wait([future], or_none(timeout)).done)
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+        future.add_done_callback(lambda _: _call_soon(loop, done.set))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(or_none(timeout)):
+                await done.wait()
+        return future.done()
+
+    async def sleep(self, seconds: float) -> None:
+        await self.wait(Future(), seconds)
 
     def call_hook(self, hook: Callable[..., Any], *arguments: Any) -> Any:
         """Calls a user's function, blocking or async, from a background thread."""
         return resolved_here(hook(*arguments))
 
-    def start_call(self, call: Callable[[], Any]) -> Future[Any]:
-        """Makes a call of the client's in the background."""
-        return spawn("coordsvc-call", call)
-
-    def for_client(self, function: Callable[[], Coroutine[Any, Any, _T]]) -> Callable[[], Any]:
-        """`function` as this kind of client can call it."""
-        return lambda: run_now(function())
-
     def close(self) -> None:
-        pass
+        if self._background is not None:
+            _call_soon(self._background, self._closed.set)
+
+    def _suspends(self) -> bool:
+        return isinstance(threading.current_thread(), EventLoopThread)
+
+    def _serve(self) -> None:
+        loop = self._background
+        assert loop is not None
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(self._closed.wait())
 
 
-class AsyncRuntime(Runtime):
-    """That of `train`, which leaves the event loop free while it waits."""
+class AsyncExecutor(Executor):
+    """That of `train`, which leaves the caller's event loop free while it waits."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._loop = asyncio.get_running_loop()
-        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        self._on_loop: set[Future[Any]] = set()
-        spawn("coordsvc-train", self._work)
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._hooks: set[Future[Any]] = set()
+        detach("coordsvc-train", self._work)
 
     async def offload(self, work: Callable[[], _T]) -> _T:
-        future: Future[_T] = Future()
-        self._jobs.put((future, work))
-        return await asyncio.wrap_future(future)
-
-    def defer(self, work: Callable[[], None]) -> None:
-        self._jobs.put((Future(), work))
+        self._jobs.put(job := _Job(work))
+        await job.done
+        result: _T = job.take()
+        return result
 
     def call_hook(self, hook: Callable[..., Any], *arguments: Any) -> Any:
         result = hook(*arguments)
         if not inspect.isawaitable(result):
             return result
         # On the caller's loop, since what an async hook uses, such as an HTTP session, lives there.
-        return self.start_call(lambda: result).result()
-
-    def start_call(self, call: Callable[[], Any]) -> Future[Any]:
-        async def run() -> Any:
-            return await call()
-
-        running = asyncio.run_coroutine_threadsafe(run(), self._loop)
-        self._on_loop.add(running)
-        running.add_done_callback(self._on_loop.discard)
-        return running
-
-    def for_client(self, function: Callable[[], Coroutine[Any, Any, _T]]) -> Callable[[], Any]:
-        return function
+        self._hooks.add(running := asyncio.run_coroutine_threadsafe(resolved(result), self._loop))
+        running.add_done_callback(self._hooks.discard)
+        return running.result()
 
     def close(self) -> None:
+        super().close()
         self._jobs.put(None)
-        for running in list(self._on_loop):
+        for running in list(self._hooks):
             running.cancel()
+
+    def _suspends(self) -> bool:
+        return True
 
     def _work(self) -> None:
         while (job := self._jobs.get()) is not None:
-            _fulfil(*job)
+            job.run()
             del job  # Its arrays must not outlive it while this thread is idle.
+
+
+class _Job:
+    """It hands its exception over and keeps no reference, as a future would.
+
+    That reference would close a cycle through the traceback, whose frames hold a step's arrays.
+    """
+
+    def __init__(self, work: Callable[[], Any]) -> None:
+        self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._work = [work]
+        self._results: list[Any] = []
+        self._errors: list[BaseException] = []
+
+    def run(self) -> None:
+        if self.done.cancelled():
+            return
+        try:
+            self._results.append(self._work.pop()())
+        except BaseException as error:
+            self._errors.append(error)
+        if not _call_soon(self.done.get_loop(), self._finish):
+            self._abandon()
+
+    def take(self) -> Any:
+        if self._errors:
+            raise self._errors.pop()
+        return self._results.pop()
+
+    def _finish(self) -> None:
+        if self.done.cancelled():
+            self._abandon()
+        else:
+            self.done.set_result(None)
+
+    def _abandon(self) -> None:
+        if self._errors and not isinstance(error := self._errors.pop(), StepAborted):
+            _log.error("work that had been cancelled failed in the background", exc_info=error)
+
+
+def _call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> bool:
+    """False if the loop has closed."""
+    with suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback)
+        return True
+    return False

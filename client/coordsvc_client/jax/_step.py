@@ -1,95 +1,16 @@
 """What `step_fn` is given."""
 
-import time
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
 
-from coordsvc_client import InvalidRequest
+from coordsvc_client._host.blocking import run_blocking
 from coordsvc_client.jax._arguments import whole
-from coordsvc_client.jax._arrays.leaves import HostArray
-from coordsvc_client.jax._arrays.summands import Summands
-from coordsvc_client.jax._errors import StepAborted
-from coordsvc_client.jax._executor import Runtime, run_now
-from coordsvc_client.jax._mesh.links import Patience
-from coordsvc_client.jax._mesh.ring import Disagreement, Ring
-from coordsvc_client.jax._tracing import Tracer
+from coordsvc_client.jax._data_parallel.attempt import Attempt
 
 _Tree = TypeVar("_Tree")
 _MAX_SHARDS = 2**32 - 1
-
-
-class Attempt:
-    """One try at a step: its use of the ring, and why it was given up, if it was."""
-
-    def __init__(
-        self, rnd: Any, ring: Ring, patience: Patience, runtime: Runtime, tracer: Tracer
-    ) -> None:
-        self._tracer = tracer
-        self.round = rnd
-        self.failure: str | None = None
-        self.over = False
-        """Set once it has been finished or has failed. A sum that is still running then ends."""
-        self._returned = False
-        self.seconds_in_sums = 0.0
-        """Waiting for this member's own arrays does not count."""
-        self._ring = ring
-        self._runtime = runtime
-        self.patience = Patience(
-            patience.timeout,
-            lambda: self.failure or ("the step is over" if self.over else patience.objection()),
-        )
-
-    async def reduce(self, tree: Any, *, mean: bool) -> Any:
-        if self.over or self._returned:
-            raise InvalidRequest(
-                f"step {self.round.step} is over; sum with the step that step_fn is given, "
-                "and await every sum before it returns"
-            )
-        summands = Summands(tree, mean=mean)
-        try:
-            totals = await self._runtime.offload(lambda: self._reduce(summands, mean))
-        except BaseException as error:
-            # However it ended, and even if step_fn swallows this, the ring is now out of step.
-            self.give_up(str(error) if isinstance(error, StepAborted) else "a sum was interrupted")
-            raise
-        return summands.unflatten(totals)
-
-    async def finish(self, values: list[Any]) -> None:
-        """Waits until the next state has been computed: a vote for it must not be a promise."""
-        self._returned = True
-
-        def work() -> None:
-            self.patience.check()
-            self._ring.end_step(self.round.number, self.patience)
-            jax.block_until_ready(values)
-
-        await self._runtime.offload(work)
-
-    def give_up(self, reason: str) -> None:
-        self.failure = self.failure or reason
-
-    def _reduce(self, summands: Summands, mean: bool) -> list[HostArray]:
-        arrays = summands.flatten()
-        self.patience.check()
-        label, began = (self.round.number, summands.digest), time.monotonic()
-        try:
-            with self._tracer.waiting("sum"):
-                return self._ring.reduce(
-                    arrays, self._ring.size if mean else 1, label, self.patience
-                )
-        except Disagreement as other:
-            did = "had finished its step" if other.finished else "summed something else"
-            raise StepAborted(
-                f"it summed {summands} where {other.peer} {did}; every member, even one with no "
-                "shard, must make the same calls of step.sum, with the same shapes and dtypes"
-            ) from None
-        except StepAborted as error:
-            self.give_up(str(error))  # Before a sum that is queued behind this one can start.
-            raise
-        finally:
-            self.seconds_in_sums += time.monotonic() - began
 
 
 class StepBase:
@@ -102,22 +23,22 @@ class StepBase:
     @property
     def index(self) -> int:
         """Counts the committed steps, from 0. A step that is tried again keeps it."""
-        return int(self._attempt.round.step)
+        return self._attempt.round.step
 
     @property
     def members(self) -> tuple[int, ...]:
         """The tasks that run this attempt at the step, sorted."""
-        return tuple(self._attempt.round.members)
+        return self._attempt.round.members
 
     @property
     def rank(self) -> int:
         """This task's position in `members`."""
-        return int(self._attempt.round.rank)
+        return self._attempt.round.rank
 
     @property
     def world_size(self) -> int:
         """The number of `members`."""
-        return int(self._attempt.round.world_size)
+        return len(self.members)
 
     def shards(self, n: int) -> range:
         """This member's part of `range(n)`. It is empty for some if they are more than `n`."""
@@ -145,8 +66,8 @@ class Step(StepBase):
     async def sum(self, tree: _Tree) -> _Tree:
         """Each leaf's total over the members, with the same bits on each.
 
-        Every member must make the same calls, in the same order. Raises `StepAborted` when a
-        member has gone. Cancelling it aborts the step.
+        Every member must make the same calls, in the same order, from one thread at a time.
+        Raises `StepAborted` when a member has gone. Cancelling it aborts the step.
         """
         total: _Tree = await self._attempt.reduce(tree, mean=False)
         return total
@@ -162,12 +83,12 @@ class SyncStep(StepBase):
 
     def sum(self, tree: _Tree) -> _Tree:
         """See `Step.sum`."""
-        total: _Tree = run_now(self._attempt.reduce(tree, mean=False))
+        total: _Tree = run_blocking(self._attempt.reduce(tree, mean=False))
         return total
 
     def mean(self, tree: _Tree) -> _Tree:
         """See `Step.mean`."""
-        average: _Tree = run_now(self._attempt.reduce(tree, mean=True))
+        average: _Tree = run_blocking(self._attempt.reduce(tree, mean=True))
         return average
 
 

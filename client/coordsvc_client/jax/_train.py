@@ -1,16 +1,24 @@
 """`train` and `train_sync`."""
 
+import inspect
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
 
+import jax
+
 from coordsvc_client import Client, InvalidRequest, SyncClient
+from coordsvc_client._host.blocking import run_blocking
 from coordsvc_client.jax._arguments import duration, own_host, whole
 from coordsvc_client.jax._arrays.snapshot import Snapshot
+from coordsvc_client.jax._checkpoint.saver import Saver
 from coordsvc_client.jax._checkpoints import Checkpoints
+from coordsvc_client.jax._data_parallel.attempt import Attempt
+from coordsvc_client.jax._data_parallel.data_plane import DataPlane
+from coordsvc_client.jax._data_parallel.driver import Driver
 from coordsvc_client.jax._data_parallel.options import Options
-from coordsvc_client.jax._data_parallel.trainer import Trainer
-from coordsvc_client.jax._executor import AsyncRuntime, Runtime, run_now
-from coordsvc_client.jax._step import Step, SyncStep
+from coordsvc_client.jax._executor import AsyncExecutor, Executor, resolved
+from coordsvc_client.jax._step import Step, SyncStep, root_key
 
 _State = TypeVar("_State")
 
@@ -44,14 +52,10 @@ async def train(
     """
     if not isinstance(client, Client):
         raise InvalidRequest("train takes the client of connect; with connect_sync, use train_sync")
-    options = _options(
-        client, steps, seed, checkpoints, step_timeout, first_step_timeout, max_retries, data_host
-    )
-    trainer = Trainer(
-        client, _first_state(state, start), _checked(step_fn), options, AsyncRuntime()
-    )
+    options = _options(steps, seed, checkpoints, step_timeout, first_step_timeout, max_retries)
+    driver = _driver(client, state, start, step_fn, options, checkpoints, data_host, blocking=False)
     del state  # The caller may let go of it too, and free its memory.
-    final: _State = (await trainer.run()).tree()
+    final: _State = (await driver.run()).tree()
     return final
 
 
@@ -72,39 +76,57 @@ def train_sync(
     """`train`, blocking: for the client of `connect_sync`, and a plain `step_fn`."""
     if not isinstance(client, SyncClient):
         raise InvalidRequest("train_sync takes the client of connect_sync; with connect, use train")
-    options = _options(
-        client, steps, seed, checkpoints, step_timeout, first_step_timeout, max_retries, data_host
-    )
-    trainer = Trainer(client, _first_state(state, start), _checked(step_fn), options, Runtime())
+    options = _options(steps, seed, checkpoints, step_timeout, first_step_timeout, max_retries)
+    inner = client._inner  # Its coroutines block, as the driver's then do.
+    driver = _driver(inner, state, start, step_fn, options, checkpoints, data_host, blocking=True)
     del state
-    final: _State = run_now(trainer.run()).tree()
+    final: _State = run_blocking(driver.run()).tree()
     return final
 
 
 def _options(
-    client: Client | SyncClient,
     steps: int,
     seed: int,
     checkpoints: Checkpoints | None,
     step_timeout: float | None,
     first_step_timeout: float | None,
     max_retries: int,
-    data_host: str | None,
 ) -> Options:
-    if client.task_id is None:
-        raise InvalidRequest("an observer cannot train; connect with a task id")
     if not isinstance(checkpoints, Checkpoints | None):
         raise InvalidRequest(f"checkpoints must be Checkpoints(directory), not {checkpoints!r:.60}")
     step_seconds = duration(step_timeout, "step_timeout")
     return Options(
         whole(steps, "steps", 0),
         whole(seed, "seed", 0, 2**64 - 1),
-        checkpoints,
+        checkpoints._every if checkpoints else None,
         step_seconds,
         max(step_seconds, duration(first_step_timeout, "first_step_timeout")),
         whole(max_retries, "max_retries", 0),
-        own_host(client, data_host),
     )
+
+
+def _driver(
+    client: Client,
+    state: Any,
+    start: int,
+    step_fn: Callable[[Any, Any], Any],
+    options: Options,
+    checkpoints: Checkpoints | None,
+    data_host: str | None,
+    *,
+    blocking: bool,
+) -> Driver:
+    if client.task_id is None:
+        raise InvalidRequest("an observer cannot train; connect with a task id")
+    if not callable(step_fn):
+        raise InvalidRequest(f"step_fn must be a function of state and step, not {step_fn!r:.60}")
+    first, host = _first_state(state, start), own_host(client, data_host)
+    run = partial(_call_blocking if blocking else _call_async, step_fn, root_key(options.seed))
+    executor, saver = Executor() if blocking else AsyncExecutor(), None
+    if checkpoints is not None:
+        storage = checkpoints._storage(executor, options.seed)
+        saver = Saver(client, storage, checkpoints._every, checkpoints._timeout, executor)
+    return Driver(client, options, executor, DataPlane(client, host, first, run, executor), saver)
 
 
 def _first_state(state: Any, start: int) -> Snapshot:
@@ -115,7 +137,17 @@ def _first_state(state: Any, start: int) -> Snapshot:
     return first
 
 
-def _checked(step_fn: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    if not callable(step_fn):
-        raise InvalidRequest(f"step_fn must be a function of state and step, not {step_fn!r:.60}")
-    return step_fn
+async def _call_async(
+    step_fn: Callable[[Any, Step], Any], key: jax.Array, state: Any, attempt: Attempt
+) -> Any:
+    return await resolved(step_fn(state, Step(attempt, key)))
+
+
+async def _call_blocking(
+    step_fn: Callable[[Any, SyncStep], Any], key: jax.Array, state: Any, attempt: Attempt
+) -> Any:
+    result = step_fn(state, SyncStep(attempt, key))
+    if inspect.iscoroutine(result):
+        result.close()
+        raise InvalidRequest("train_sync cannot await; give it a plain step_fn, or use train")
+    return result

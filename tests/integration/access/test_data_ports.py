@@ -10,12 +10,12 @@ import pytest
 from coordsvc_client import connect
 from coordsvc_client.jax import StepAborted, train
 from coordsvc_client.jax._mesh import tls as _tls
-from coordsvc_client.jax._mesh.links import Patience
+from coordsvc_client.jax._mesh.links import WaitLimit
 from coordsvc_client.jax._mesh.port import DataPort, Purpose
 from tests.support.credentials import flags
 from tests.support.harness import PATIENCE, Proxy
 
-PATIENT = Patience(PATIENCE, lambda: None)
+PATIENT = WaitLimit(PATIENCE)
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def ports():
             ]
         )
         listener.taken = SimpleQueue()
-        listener.open_for(1, lambda *_: listener.taken.put)
+        listener.serve(Purpose.RING, lambda *_: listener.taken.put)
         yield listener, caller, guesser, plain
 
 

@@ -11,32 +11,33 @@ import numpy as np
 
 from coordsvc_client.jax import StepAborted
 from coordsvc_client.jax._arrays.snapshot import Snapshot
-from coordsvc_client.jax._data_parallel.group import Group
-from coordsvc_client.jax._mesh.copy import receive_state
+from coordsvc_client.jax._mesh.copy import Offer, receive_state
+from coordsvc_client.jax._mesh.mesh import Mesh
 from coordsvc_client.jax._mesh.port import DataPort, Endpoint, Purpose
 from tests.integration.fuzz import sockets
 from tests.integration.fuzz.choices import Choices
 
 _SECRET = b"secret"
-_MAGIC = b"coordsvc data 1\n"
+_MAGIC = b"coordsvc data 2\n"
 _GREETING_BYTES = len(_MAGIC) + 16
 _REQUEST = struct.Struct("!BQII16s")
 _SIGNATURE_BYTES = 32
 _CALL_BYTES = _REQUEST.size + _SIGNATURE_BYTES
 # Task 0 listens. Task 3 comes before it in the ring, and is the good peer that calls last.
-_ROUND = SimpleNamespace(number=5, rank=0, world_size=4, members=(0, 1, 2, 3), joined=(2, 3))
+_ROUND = SimpleNamespace(number=5, joined=(2, 3))
 _STATE = Snapshot.of(np.arange(5), 7)
 _MAX_CALLERS = 12
 
 
 def listener(data):
-    """Callers with and without the secret. Each expected one gets in once, and no other."""
+    """Callers with and without the secret. Only those expected get in, and any that pings."""
     choices, happened = Choices(data), []
     with sockets.tidy(len(data)) as stack:
-        port = stack.enter_context(closing(DataPort("127.0.0.1", 0, _SECRET)))
-        group = Group(port, _ROUND, None, sockets.PATIENCE * 2)
-        stack.callback(group.ring.close)
-        stack.callback(group.end_round)
+        mesh = stack.enter_context(closing(Mesh(port := DataPort("127.0.0.1", 0, _SECRET))))
+        mesh.expect(3, Purpose.RING, _ROUND.number)
+        offer = Offer(_ROUND.joined, _ROUND.number, sockets.PATIENCE * 2)
+        port.serve(Purpose.COPY, offer.admit)
+        stack.callback(offer.withdraw)
         expected, last_call = {(Purpose.RING, 3), (Purpose.COPY, 2)}, b""
         while choices and len(happened) < _MAX_CALLERS:
             caller = socket.create_connection(port.endpoint[1:3], sockets.PATIENCE)
@@ -45,7 +46,7 @@ def listener(data):
             assert greeting.startswith(_MAGIC)
             last_call = _a_call(choices, greeting, last_call)
             happened.append(_call(caller, greeting, last_call, expected, choices))
-        group.offer(_STATE)
+        offer.give(_STATE)
         peer = stack.enter_context(closing(DataPort("127.0.0.1", 3, _SECRET)))
         link = peer.dial(port.endpoint, Purpose.COPY, _ROUND.number, sockets.patience())
         with sockets.abrupt(link.socket):
@@ -56,7 +57,9 @@ def listener(data):
 
 def _a_call(choices, greeting, last_call):
     request = _REQUEST.pack(
-        *choices.pick([(1, 5, 3), (2, 5, 2), (1, 5, 2), (2, 5, 1), (3, 5, 2), (2, 4, 2)]),
+        *choices.pick(
+            [(1, 5, 3), (2, 5, 2), (1, 5, 2), (2, 5, 1), (3, 4, 9), (5, 5, 2), (2, 4, 2)]
+        ),
         choices.pick([0, 0, 0, 3]),
         bytes(16),
     )
@@ -90,11 +93,13 @@ def _call(caller, greeting, call, expected, choices):
     purpose, number, sender, receiver, _ = _REQUEST.unpack(request)
     proof = sockets.hear(caller, _SIGNATURE_BYTES)
     signed = signature == _sign(b"call", greeting + request)
-    if not (signed and (number, receiver) == (_ROUND.number, 0) and (purpose, sender) in expected):
+    awaited = number == _ROUND.number and (purpose, sender) in expected
+    if not (signed and receiver == 0 and (awaited or purpose in (Purpose.PING, Purpose.CALL_BACK))):
         assert not proof, f"it let in purpose {purpose} of task {sender}, round {number}"
         return "refused"
     assert proof == _sign(b"answer", greeting + request), "it refused an expected peer"
-    expected.remove((purpose, sender))
+    if purpose == Purpose.COPY:  # A ring's link is expected until one has carried its trial load.
+        expected.remove((purpose, sender))
     if choices.one_in(2):
         caller.close()
     return "admitted"

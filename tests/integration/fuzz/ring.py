@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from coordsvc_client.jax import StepAborted
+from coordsvc_client.jax._arrays.shards import Flat
 from coordsvc_client.jax._mesh import ring as _ring
 from coordsvc_client.jax._mesh.ring import Disagreement, Ring
 from tests.integration.fuzz import sockets
@@ -21,7 +22,8 @@ def ring(data):
     """Two steps. They succeed if the stream has the right labels and length, and only then."""
     choices = Choices(data)
     size = choices.pick([2, 3, 5])
-    member = Ring(choices.below(size), size)
+    member = Ring()
+    member.form(choices.below(size), size, None, None)
     arrays = [np.ones(choices.below(12), choices.pick(_DTYPES)) for _ in range(choices.below(4))]
     floats = all(jnp.issubdtype(each.dtype, jnp.inexact) for each in arrays)
     divisor = size if floats and choices.one_in(2) else 1
@@ -40,6 +42,7 @@ def ring(data):
         sockets.tidy(len(data)) as stack,
         mock.patch.object(_ring, "_THREAD_FROM_BYTES", 0 if threaded else 1 << 30),
     ):
+        stack.callback(member.close)
         member.incoming, last = sockets.connected(stack)
         member.outgoing, following = sockets.connected(stack)
         sockets.say(last, stream, then)
@@ -48,7 +51,9 @@ def ring(data):
         patience = sockets.patience(expect_silence=then == "silence" and not sound)
         try:
             for number in (1, 2):
-                totals = member.reduce(arrays, divisor, (number, _DIGEST), patience)
+                totals = member.reduce(
+                    [*map(Flat.of, arrays)], divisor, (number, _DIGEST), patience
+                )
                 member.end_step(number, patience)
         except (StepAborted, Disagreement) as error:
             if sound and not deaf and then != "reset":

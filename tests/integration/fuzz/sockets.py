@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
 from unittest import mock
 
-from coordsvc_client.jax._mesh.links import Link, Patience
+from coordsvc_client.jax._mesh.links import Link, WaitLimit
 
 PATIENCE = 20
 """Only a hang takes this long."""
@@ -98,12 +98,10 @@ def hear(connection, size):
 
 def patience(*, expect_silence=False):
     """A timeout is an outcome only if the peer is silent. Otherwise it is a hang."""
-    return Patience(0.001, lambda: None) if expect_silence else _Watchful(PATIENCE, lambda: None)
+    return WaitLimit(0.001) if expect_silence else _Watchful(PATIENCE, lambda: None)
 
 
-class _Watchful(Patience):
-    def wait(self, ready, what):
-        try:
-            super().wait(ready, what)
-        finally:
-            assert self.last_wait < self.timeout, f"it hung: {what}"
+class _Watchful(WaitLimit):
+    def wait(self, ready):
+        assert super().wait(ready), "it hung"
+        return True

@@ -10,7 +10,7 @@ import numpy as np
 
 from coordsvc_client import InvalidRequest
 from coordsvc_client.jax import StepAborted
-from coordsvc_client.jax._arrays.leaves import to_host
+from coordsvc_client.jax._arrays.shards import to_host
 from coordsvc_client.jax._arrays.snapshot import Snapshot, check_fit, leaves_to_json
 from coordsvc_client.jax._mesh.copy import receive_state
 from tests.integration.fuzz import sockets

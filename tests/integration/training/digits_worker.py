@@ -61,7 +61,7 @@ def watch(owner, name, point, nth_call):
 # Each lies inside its transfer: some of the data has moved by then, and some has not.
 watch(senders.InlineSender, "fill", "mid-sum", 2)
 watch(_copy, "empty", "mid-copy-in", 4)
-watch(_copy, "to_host", "mid-copy-out", 4)
+watch(_copy, "slabs", "mid-copy-out", 4)
 watch(_format, "_checksum", "mid-save", 2)
 
 

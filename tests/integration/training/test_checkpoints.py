@@ -20,7 +20,7 @@ from coordsvc_client.jax._arrays.snapshot import Snapshot
 from coordsvc_client.jax._checkpoint import format as _format
 from coordsvc_client.jax._checkpoint import saver
 from coordsvc_client.jax._checkpoint import storage as _storage
-from coordsvc_client.jax._executor import Runtime, spawn
+from coordsvc_client.jax._executor import Executor, detach
 from tests.integration.training.states import assorted
 from tests.integration.training.team import ZERO, Team, bits, count_shards, counted, task_of, until
 from tests.support.harness import PATIENCE, eventually
@@ -70,7 +70,7 @@ def steps_in(directory):
 
 
 def save(checkpoints, step, state=None):
-    storage = checkpoints._storage(Runtime())
+    storage = checkpoints._storage(Executor())
     storage.save(
         step, lambda: Snapshot.of(np.int64(counted(step)) if state is None else state, step)
     )
@@ -237,10 +237,10 @@ async def test_a_final_upload_is_tried_again_and_its_failure_loses_nothing(
     team, local, bucket, monkeypatch
 ):
     def with_late_pruners(name, work):
-        return spawn(name, lambda: (time.sleep(0.2 * ("pruner" in name)), work())[1])
+        return detach(name, lambda: (time.sleep(0.2 * ("pruner" in name)), work())[1])
 
     monkeypatch.setattr(saver, "_PAUSES_BEFORE_TRIES", (0, 0, 0))
-    monkeypatch.setattr(saver, "spawn", with_late_pruners)
+    monkeypatch.setattr(Executor, "detach", staticmethod(with_late_pruners))
     tries = []
     failing = Checkpoints(local, upload_fn=lambda *_: tries.append(1) or 1 / 0)
     with pytest.raises(CheckpointError, match=r"of step 2.*ZeroDivisionError.* kept in .*step-2"):
@@ -346,7 +346,7 @@ def test_the_next_save_clears_what_a_kill_leaves_at_any_point(local, tmp_path, m
 
         return call
 
-    storage = Checkpoints(local, keep=1)._storage(Runtime())
+    storage = Checkpoints(local, keep=1)._storage(Executor())
     storage.save(1, lambda: Snapshot.of(np.int64(counted(1)), 1), upload=upload)
     with monkeypatch.context() as patch:
         for name in ("mkdir", "rename", "unlink", "rmdir"):

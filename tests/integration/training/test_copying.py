@@ -12,8 +12,8 @@ import pytest
 
 from coordsvc_client import CoordinationError, InvalidRequest, JobFinished
 from coordsvc_client.jax import StepAborted
-from coordsvc_client.jax._data_parallel import group
-from coordsvc_client.jax._mesh.copy import providers
+from coordsvc_client.jax._data_parallel.joining import providers
+from coordsvc_client.jax._mesh import copy
 from tests.integration.training.states import assorted
 from tests.integration.training.team import ZERO, bits, count_shards, counted, task_of
 from tests.support.harness import PATIENCE
@@ -86,7 +86,7 @@ def test_joiners_spread_over_the_sources_and_then_over_each_other():
 
 @pytest.mark.parametrize("fault", ["hangs up", "freezes and is excluded"])
 async def test_a_joiner_moves_on_when_its_source_fails_in_mid_copy(team, monkeypatch, cli, fault):
-    job, joiners, struck, send_state = team(2, max_tasks=3), [], [], group.send_state
+    job, joiners, struck, send_state = team(2, max_tasks=3), [], [], copy.send_state
     thawed = threading.Event()
 
     def faulty(link, state, patience):
@@ -105,7 +105,7 @@ async def test_a_joiner_moves_on_when_its_source_fails_in_mid_copy(team, monkeyp
             await job.until_waiting(2)
         return await count_shards(state, step)
 
-    monkeypatch.setattr(group, "send_state", faulty)
+    monkeypatch.setattr(copy, "send_state", faulty)
     _, second = job.start_all(ZERO, step_fn, 3)
     assert await second == await joiners[0] == counted(3)
     thawed.set()
@@ -119,7 +119,7 @@ async def test_a_joiner_without_the_state_never_becomes_a_source(team, monkeypat
         if task_of(step) == 0 and step.index == 1 and not joiners:
             joiners.append(job.start(1, ZERO, step_fn, 4))
             await job.until_waiting(1)
-            monkeypatch.setattr(group, "send_state", lambda *_: None)
+            monkeypatch.setattr(copy, "send_state", lambda *_: None)
         if task_of(step) == 0 and step.index == 2 and len(joiners) == 1:
             joiners.append(None)
             raise ZeroDivisionError
@@ -133,7 +133,7 @@ async def test_a_joiner_without_the_state_never_becomes_a_source(team, monkeypat
 
 
 async def test_a_joiner_that_reaches_nobody_fails_and_the_job_goes_on(team, monkeypatch):
-    monkeypatch.setattr(group, "send_state", lambda *_: None)
+    monkeypatch.setattr(copy, "send_state", lambda *_: None)
     job = team(2)
 
     async def step_fn(state, step):

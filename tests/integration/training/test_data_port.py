@@ -8,7 +8,6 @@ import struct
 import tracemalloc
 from contextlib import ExitStack, closing
 from queue import SimpleQueue
-from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,17 +17,17 @@ from coordsvc_client import CoordinationError, InvalidRequest
 from coordsvc_client.jax import StepAborted
 from coordsvc_client.jax._arrays.snapshot import Snapshot
 from coordsvc_client.jax._checkpoint import format as _format
-from coordsvc_client.jax._data_parallel import group as _group
-from coordsvc_client.jax._data_parallel import peers
+from coordsvc_client.jax._data_parallel import data_plane
 from coordsvc_client.jax._errors import Damaged
 from coordsvc_client.jax._executor import spawn
+from coordsvc_client.jax._mesh import copy as _copy
 from coordsvc_client.jax._mesh.copy import receive_state, send_state
-from coordsvc_client.jax._mesh.links import Patience
+from coordsvc_client.jax._mesh.links import WaitLimit
 from coordsvc_client.jax._mesh.port import DataPort, Purpose
 from tests.integration.training.team import ZERO, count_shards, counted
 from tests.support.harness import NEVER, PATIENCE
 
-PATIENT = Patience(PATIENCE, lambda: None)
+PATIENT = WaitLimit(PATIENCE)
 ROUND = 5
 
 
@@ -45,7 +44,7 @@ def listener(port):
     """Task 0, which expects task 1 for the ring."""
     opened = port(0)
     opened.taken = SimpleQueue()
-    opened.open_for(ROUND, lambda *who: opened.taken.put if who == (Purpose.RING, 1) else None)
+    opened.serve(Purpose.RING, lambda *who: opened.taken.put if who == (1, ROUND) else None)
     return opened
 
 
@@ -70,7 +69,7 @@ def test_only_the_expected_peer_with_the_secret_gets_in_and_only_in_this_round(l
         with pytest.raises(StepAborted, match="broke"):
             caller.dial(endpoint, purpose, number, PATIENT)
     assert_serves(listener, peer)
-    listener.refuse_all()
+    listener.serve(Purpose.RING, None)
     with pytest.raises(StepAborted, match="broke"):
         peer.dial(there, Purpose.RING, ROUND, PATIENT)
 
@@ -94,15 +93,15 @@ def test_noise_and_idle_connections_keep_no_peer_out(listener, port):
         for size, stranger in enumerate(strangers[100:]):
             stranger.sendall(os.urandom(size))
         assert_serves(listener, port(1))
-        assert strangers[0].recv(100).startswith(b"coordsvc data 1\n")
+        assert strangers[0].recv(100).startswith(b"coordsvc data 2\n")
         assert strangers[0].recv(100) == b"", "the oldest stranger has been pushed out"
 
 
 def test_a_joiner_gets_one_copy_from_a_member_in_a_round(port):
     source, state = port(0), Snapshot.of(3, 7)
-    rnd = SimpleNamespace(number=ROUND, rank=0, world_size=3, members=(0, 1, 2), joined=(1, 2))
-    group = _group.Group(source, rnd, None, PATIENCE)
-    group.offer(state)
+    offer = _copy.Offer((1, 2), ROUND, PATIENCE)
+    source.serve(Purpose.COPY, offer.admit)
+    offer.give(state)
     for joiner in (port(1), port(2)):
         with closing(joiner.dial(source.endpoint, Purpose.COPY, ROUND, PATIENT)) as link:
             assert receive_state(link, 7, Snapshot.of(0, 0), PATIENT) == state
@@ -220,7 +219,7 @@ async def test_a_joiner_that_is_sent_nonsense_asks_the_next_source(team, monkeyp
             await job.until_waiting(2)
         return await count_shards(state, step)
 
-    monkeypatch.setattr(_group, "send_state", faulty)
+    monkeypatch.setattr(_copy, "send_state", faulty)
     assert [*await job.run(ZERO, step_fn, 3), await joiners[0]] == [counted(3)] * 3
     assert struck == [2]
 
@@ -235,7 +234,7 @@ async def test_it_listens_where_the_coordinator_is_reached_or_it_is_told(
         opened.append(DataPort(*arguments, **options))
         return opened[-1]
 
-    monkeypatch.setattr(peers, "DataPort", noting)
+    monkeypatch.setattr(data_plane, "DataPort", noting)
     monkeypatch.setenv("COORDSVC_DATA_HOST", variable)
     assert await team(2).run(ZERO, count_shards, 1) == [counted(1)] * 2
     assert [each.endpoint.host for each in opened] == [host] * 2

@@ -351,8 +351,8 @@ async def test_a_joiner_whose_steps_are_long_past_is_refused_and_costs_nothing(t
     assert (await job.status()).round == 10
 
 
-def test_a_worker_that_comes_and_goes_leaves_no_thread_on_the_others(shared):
-    threads, place = [], {"address": shared.address, "job": "flap", "num_tasks": 1, "max_tasks": 2}
+def test_a_worker_that_comes_and_goes_leaves_no_open_call_on_the_others(shared):
+    calls, place = [], {"address": shared.address, "job": "flap", "num_tasks": 1, "max_tasks": 2}
 
     def visit():
         with suppress(ZeroDivisionError, JobFinished), connect_sync(task_id=1, **place) as visitor:
@@ -360,15 +360,15 @@ def test_a_worker_that_comes_and_goes_leaves_no_thread_on_the_others(shared):
 
     def step_fn(state, step):
         if step.world_size == 1 and step.index < 11:
-            threads.append(sum(each.name == "coordsvc-call" for each in threading.enumerate()))
+            calls.append(len(client._caller.session._pending))
             pool.submit(visit)
             eventually(lambda: (task := client.status().tasks.get(1)) and task.waiting_at)
         return state
 
     with ThreadPoolExecutor(1) as pool, connect_sync(task_id=0, **place) as client:
         train_sync(client, ZERO, step_fn, 12)
-    assert len(threads) == 11
-    assert max(threads) < 5
+    assert len(calls) == 11
+    assert max(calls) < 5
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,7 @@ async def test_a_departure_aborts_a_sum_although_the_sockets_stay_open(team, siz
 
     first, _, last = job.start_all(np.int32(0), step_fn, 1)
     assert (await first, await last, sorted(aborted)) == (2, 2, [0, 2])
+    await job.stop()
     await until(lambda: "coordsvc-sender" not in [each.name for each in threading.enumerate()])
 
 
@@ -149,9 +150,12 @@ async def test_a_member_sends_under_twice_its_data_in_few_writes(team, monkeypat
         writes[link] += bool(count)
         return count
 
-    monkeypatch.setattr(Link, "send_some", counting)
+    def action(step):
+        monkeypatch.setattr(Link, "send_some", counting)
+        return step.sum(tree)
+
     tree = [np.ones(4, np.float32)] * 1000
-    await each_member(team(4), lambda step: step.sum(tree))
+    await each_member(team(4), action)
     assert max(sent.values()) == pytest.approx(2 * 3 / 4 * 16_000, abs=200)
     assert max(writes.values()) < 20
 

@@ -15,17 +15,17 @@ class Buffers:
         self._freed: defaultdict[int, list[HostArray]] = defaultdict(list)
         self._freed_earlier: defaultdict[int, list[HostArray]] = defaultdict(list)
 
-    def like(self, array: HostArray) -> HostArray:
+    def take(self, count: int, dtype: np.dtype[np.generic]) -> HostArray:
         """Its memory comes back when nothing refers to it any more, JAX included."""
-        size = array.nbytes
+        size = count * dtype.itemsize
         if size < _WORTH_KEEPING_BYTES:
-            return empty(array.shape, array.dtype)
+            return empty((count,), dtype)
         free = self._freed_earlier[size] or self._freed[size]
         memory = free.pop() if free else empty((size,), np.uint8)
         # Views refer to this array, and not to what is behind it, since a memoryview lies between.
         lease = np.frombuffer(memory.data, np.uint8)
         weakref.finalize(lease, _give_back, weakref.ref(self), memory).atexit = False
-        return lease.view(array.dtype)
+        return lease.view(dtype)
 
     def sweep(self) -> None:
         """Lets go of what has been lying unused since the last sweep."""

@@ -1,10 +1,9 @@
-"""One leaf of a state, as a description and plain bytes, and back. Nothing is pickled."""
+"""The description of one leaf of a state. Nothing is pickled."""
 
 import inspect
 import math
 import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -137,66 +136,9 @@ def _names_numbers(name: str) -> bool:
     return dtype.name == name and _holds_numbers(dtype)
 
 
-def to_host(value: Any) -> HostArray:
-    """Waits for the value. On the CPU, an array on one device is not copied."""
-    array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
-    return np.asarray(array, None if array.dtype.isnative else array.dtype.name, order="C")
-
-
 def python_value(leaf: Leaf) -> Any:
     readers = {kind.__name__: read for kind, (_, read) in _PYTHON_TYPES.items()}
     return readers[leaf.dtype](leaf.detail)
-
-
-def from_host(leaf: Leaf, data: HostArray, like: Any) -> Any:
-    """The array that `leaf` describes, on the devices of `like`."""
-    if leaf.kind.startswith("numpy"):
-        return data if leaf.kind == "numpy" else data[()]
-    if jax.dtypes.canonicalize_dtype(data.dtype) != data.dtype:
-        raise InvalidRequest(
-            f"the leaf {leaf.name!r} is {leaf}, which JAX would cut to 32 bits here; "
-            "set JAX_ENABLE_X64=1 for every worker"
-        )
-    sharding, committed = (
-        (like.sharding, like.committed) if isinstance(like, jax.Array) else (None, False)
-    )
-    try:
-        return _to_jax(leaf, data, sharding, committed)
-    except jax.errors.JaxRuntimeError as error:
-        if not str(error).startswith("INVALID_ARGUMENT"):
-            raise
-        raise InvalidRequest(
-            f"the leaf {leaf.name!r} is {leaf}, which JAX cannot hold here ({error}); "
-            "give every worker the same release of JAX, and the same kind of device"
-        ) from None
-
-
-def _to_jax(leaf: Leaf, data: HostArray, sharding: Any, committed: bool) -> Any:
-    value: Any = data
-    with on_device_of(None if committed else sharding):
-        if leaf.kind == "key":
-            value = jax.random.wrap_key_data(jnp.asarray(data), impl=leaf.detail)
-        elif leaf.detail:
-            # A weak type decides what later results are promoted to, so it must be kept.
-            weak = jnp.full(data.shape, {"f": 0.0, "c": 0j}.get(data.dtype.kind, 0))
-            value = weak.at[...].set(data) if weak.dtype == data.dtype else data
-    return place(value, sharding, committed)
-
-
-def place(data: Any, sharding: Any, committed: bool) -> Any:
-    """An array that was not committed to its device must stay so, or a step would compile again."""
-    if committed:
-        return jax.device_put(data, sharding)
-    with on_device_of(sharding):
-        return jax.device_put(data)
-
-
-def on_device_of(sharding: Any) -> AbstractContextManager[object]:
-    """Where uncommitted arrays are made. JAX's own default does not reach our threads."""
-    if sharding is None:
-        return nullcontext()
-    chosen: AbstractContextManager[object] = jax.default_device(next(iter(sharding.device_set)))
-    return chosen
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> HostArray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import takewhile, zip_longest
 from typing import Any
 
@@ -13,11 +14,10 @@ from coordsvc_client.jax._arrays.leaves import (
     HostArray,
     Leaf,
     describe_leaf,
-    empty,
-    from_host,
     is_possible,
     python_value,
 )
+from coordsvc_client.jax._arrays.shards import from_host
 
 
 @dataclass(frozen=True)
@@ -89,18 +89,23 @@ class Snapshot:
             )
 
     def replaced(
-        self, step: int, leaves: Sequence[Leaf], origin: str, read: Callable[[int], HostArray]
+        self,
+        step: int,
+        leaves: Sequence[Leaf],
+        origin: str,
+        read: Callable[[int, range], HostArray],
     ) -> "Snapshot":
-        """Another state of this structure, on this one's devices, taken in a leaf at a time."""
+        """Another state of this structure, on this one's devices, taken in a shard at a time.
+
+        `read` gives some rows of the leaf with an index. It is asked for all data once, in order.
+        """
         check_fit(leaves, origin, self.leaves(), "this worker's state")
         values = []
         for index, (leaf, like) in enumerate(zip(leaves, self.values, strict=True)):
             if leaf.kind == "python":
                 values.append(python_value(leaf))
                 continue
-            data = read(index) if leaf.has_data else empty(leaf.shape, leaf.dtype)
-            # Waiting lets go of the host's copy, so that they do not pile up.
-            values.append(jax.block_until_ready(from_host(leaf, data, like)))
+            values.append(from_host(leaf, partial(read, index), like))
         return Snapshot(step, self.structure, values)
 
 

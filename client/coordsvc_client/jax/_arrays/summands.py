@@ -3,9 +3,9 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import jax
@@ -13,42 +13,56 @@ import jax.numpy as jnp
 import numpy as np
 
 from coordsvc_client import InvalidRequest
-from coordsvc_client.jax._arrays.leaves import HostArray, on_device_of, place, to_host
+from coordsvc_client.jax._arrays.leaves import HostArray
+from coordsvc_client.jax._arrays.shards import Flat, on_device_of, place, start_transfers, to_host
 from coordsvc_client.jax._arrays.snapshot import leaf_names
 
 # Below this, copying a leaf into a shared buffer costs less than sending it by itself.
 _PACK_BELOW_BYTES = 1 << 18
+# Small leaves go to and from their device this many a dispatch. XLA's time to compile grows faster
+# than the number of arguments, and batches that look alike share one compilation.
+_BATCH = 128
+_JOIN_ON_DEVICE_FROM = 8
 
 _Unpack = Callable[[HostArray], Sequence[Any]]
+_Signature = tuple[type, np.dtype[Any], tuple[int, ...], bool, Any]
+"""Of a leaf as it was given: its kind, dtype and shape, whether it is committed, and where."""
 
 
 class Summands:
     def __init__(self, tree: Any, *, mean: bool) -> None:
-        given, structure = jax.tree.flatten(tree)
-        self._arrays = []
-        for index, value in enumerate(given):
-            if (problem := _problem(value)) is not None:
-                raise InvalidRequest(f"cannot sum the leaf {leaf_names(tree)[index]!r}: {problem}")
-            self._arrays.append(_as_array(value, mean))
-        slots = tuple(map(_slot, given, self._arrays))
-        self._layout = _layout(structure, slots, mean)
-        self._structure = structure
-        self.digest = self._layout.digest
+        given, self._structure = jax.tree.flatten(tree)
+        try:
+            signatures = tuple(map(_signature, given))
+        except _NoNumber as problem:
+            index = next(at for at, each in enumerate(given) if each is problem.args[0])
+            name = leaf_names(tree)[index]
+            raise InvalidRequest(f"cannot sum the leaf {name!r}: {problem}") from None
+        self._layout = layout = _layout(self._structure, signatures, mean)
+        for index in layout.converted:
+            given[index] = _as_array(given[index], layout.slots[index].dtype)
+        self._arrays = given
+        self.digest = layout.digest
 
     def __str__(self) -> str:
         counts = Counter(f"{each.dtype.name}{list(each.shape)}" for each in self._arrays)
         listed = [kind if count == 1 else f"{count} x {kind}" for kind, count in counts.items()]
         return ", ".join(listed[:12] + ["..."] * (len(listed) > 12)) or "nothing"
 
-    def flatten(self) -> list[HostArray]:
+    def flatten(self) -> list[Flat]:
         """Waits for the values."""
-        for array in self._arrays:
-            if isinstance(array, jax.Array):
-                array.copy_to_host_async()
-        flat = [to_host(array).reshape(-1) for array in self._arrays]
+        arrays = self._arrays
+        groups = [
+            [_join([arrays[at] for at in run]) if len(run) > 1 else arrays[run[0]] for run in runs]
+            for runs in self._layout.runs
+        ]
+        for parts in groups:
+            start_transfers(parts)
         return [
-            flat[group[0]] if len(group) == 1 else np.concatenate([flat[each] for each in group])
-            for group in self._layout.groups
+            Flat.of(parts[0])
+            if len(parts) == 1
+            else Flat([np.concatenate([to_host(each).reshape(-1) for each in parts])])
+            for parts in groups
         ]
 
     def unflatten(self, totals: Sequence[HostArray]) -> Any:
@@ -69,75 +83,140 @@ class _Slot(NamedTuple):
     sharding: Any
 
     @property
+    def place(self) -> tuple[Any, bool]:
+        return self.sharding, self.committed
+
+    @property
     def home(self) -> object:
         """One jitted function can make all the leaves that share this."""
         return self.in_numpy, self.committed, getattr(self.sharding, "mesh", self.sharding)
 
 
 class _Layout:
-    """Worked out once for each kind of tree, since a step sums the same as the one before."""
+    """Worked out once for each kind of tree, since a step sums the same as the one before.
 
-    def __init__(self, structure: Any, slots: tuple[_Slot, ...], mean: bool) -> None:
+    What goes around the ring depends only on dtypes and shapes, and not on where leaves are.
+    """
+
+    def __init__(self, structure: Any, signatures: tuple[_Signature, ...], mean: bool) -> None:
         # Unlike a treedef's text, the names hold no memory addresses.
-        names = leaf_names(structure.unflatten(range(len(slots))))
+        names = leaf_names(structure.unflatten(range(len(signatures))))
+        self.slots = slots = [_slot(each, mean) for each in signatures]
+        self.converted = [
+            index
+            for index, (kind, dtype, *_) in enumerate(signatures)
+            if kind is not jax.Array or dtype != slots[index].dtype
+        ]
         said = (mean, names, [(slot.dtype.name, slot.shape) for slot in slots])
         self.digest = hashlib.blake2b(repr(said).encode(), digest_size=16).digest()
         groups: dict[object, list[int]] = {}
         for index, slot in enumerate(slots):
             small = math.prod(slot.shape) * slot.dtype.itemsize < _PACK_BELOW_BYTES
-            groups.setdefault(slot.dtype.name if small else index, []).append(index)
-        self.groups = list(groups.values())
-        self.unpackers: list[tuple[int, list[int], _Unpack]] = []
-        for number, group in enumerate(self.groups):
-            sizes = [math.prod(slots[index].shape) for index in group]
-            offsets = dict(zip(group, accumulate(sizes, initial=0), strict=False))
-            homes: dict[object, list[int]] = {}
-            for index in group:
-                homes.setdefault(slots[index].home, []).append(index)
-            for indices in homes.values():
-                unpack = _unpacker([(offsets[index], slots[index]) for index in indices])
-                self.unpackers.append((number, indices, unpack))
+            groups.setdefault(slot.dtype if small else index, []).append(index)
+        self.runs = [list(self._runs(group)) for group in groups.values()]
+        """For each array of the ring, its leaves, cut into those that are joined on a device."""
+        self.unpackers = [
+            (number, indices, unpack)
+            for number, group in enumerate(groups.values())
+            for indices, unpack in self._unpackers(group)
+        ]
+
+    def _runs(self, group: list[int]) -> Iterator[list[int]]:
+        for (sharding, _), alike in groupby(group, lambda at: self.slots[at].place):
+            on_one_device = sharding is not None and len(sharding.device_set) == 1
+            for batch in _batches(list(alike)):
+                if on_one_device and len(batch) >= _JOIN_ON_DEVICE_FROM:
+                    yield batch
+                else:
+                    yield from ([index] for index in batch)
+
+    def _unpackers(self, group: list[int]) -> Iterator[tuple[list[int], _Unpack]]:
+        sizes = [math.prod(self.slots[index].shape) for index in group]
+        offsets = dict(zip(group, accumulate(sizes, initial=0), strict=False))
+        homes: dict[object, list[int]] = {}
+        for index in group:
+            homes.setdefault(self.slots[index].home, []).append(index)
+        for indices in homes.values():
+            for batch in _batches(indices):
+                yield batch, _unpacker([(offsets[index], self.slots[index]) for index in batch])
 
 
 _layout = lru_cache(maxsize=64)(_Layout)
 
 
+def _batches(indices: list[int]) -> Iterator[list[int]]:
+    return (indices[start : start + _BATCH] for start in range(0, len(indices), _BATCH))
+
+
+@jax.jit
+def _join(arrays: list[jax.Array]) -> jax.Array:
+    return jnp.concatenate([each.reshape(-1) for each in arrays])
+
+
+@lru_cache(maxsize=256)
+def _transfer(shardings: tuple[Any, ...] | None) -> Callable[[list[HostArray]], list[jax.Array]]:
+    """It has no kernel to compile, and costs a tenth of `device_put` for each array."""
+    options: dict[str, Any] = {"out_shardings": list(shardings)} if shardings else {}
+    jitted: Callable[[list[HostArray]], list[jax.Array]] = jax.jit(lambda each: each, **options)
+    return jitted
+
+
 def _unpacker(places: list[tuple[int, _Slot]]) -> _Unpack:
-    def cut(total: Any) -> list[Any]:
-        return [total[at : at + math.prod(slot.shape)].reshape(slot.shape) for at, slot in places]
+    cuts = [(slice(at, at + math.prod(slot.shape)), slot.shape) for at, slot in places]
+
+    def cut(total: HostArray) -> list[HostArray]:
+        return [total[where].reshape(shape) for where, shape in cuts]
 
     first = places[0][1]
     if first.in_numpy:
         return lambda total: [each[()] for each in cut(total)]
-    if len(places) == 1:
+    if math.prod(first.shape) * first.dtype.itemsize >= _PACK_BELOW_BYTES:
         return lambda total: [place(cut(total)[0], first.sharding, first.committed)]
-    # One transfer and one dispatch, where device_put would take one of each for every leaf.
-    if first.committed:
-        return jax.jit(cut, out_shardings=[slot.sharding for _, slot in places])
-    jitted: _Unpack = jax.jit(cut)
+    transfer = _transfer(tuple(slot.sharding for _, slot in places) if first.committed else None)
 
     def unpack(total: HostArray) -> Sequence[Any]:
-        with on_device_of(first.sharding):
-            return jitted(total)
+        with on_device_of(None if first.committed else first.sharding):
+            return transfer(cut(total))
 
     return unpack
 
 
-def _slot(given: Any, array: Any) -> _Slot:
-    if isinstance(given, jax.Array):
-        return _Slot(array.dtype, array.shape, False, given.committed, given.sharding)
-    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
-    return _Slot(native, array.shape, isinstance(given, np.ndarray | np.generic), False, None)
+def _signature(value: Any) -> _Signature:
+    """Raises `_NoNumber`. It runs for every leaf of every sum, so it does the least it can."""
+    kind = _kind_of(value.__class__)
+    if kind is jax.Array and _is_number(value.dtype):
+        return kind, value.dtype, value.shape, value.committed, value.sharding
+    if kind is np.ndarray and _is_number(value.dtype):
+        return kind, value.dtype, value.shape, False, None
+    if kind in (int, float, complex):
+        # JAX's dtype, to match the members that have added arrays to their numbers.
+        return kind, jax.dtypes.canonicalize_dtype(kind), (), False, None
+    raise _NoNumber(value)
 
 
-def _problem(value: Any) -> str | None:
-    if isinstance(value, jax.core.Tracer):
-        return "it is being traced; call step.sum between your jitted functions, not inside one"
-    if isinstance(value, jax.Array | np.ndarray | np.generic):
-        if _is_number(value.dtype):
-            return None
-        return f"its dtype is {value.dtype}; give numbers"
-    return None if type(value) in (int, float, complex) else f"it is {value!r:.60}; give numbers"
+def _slot(signature: _Signature, mean: bool) -> _Slot:
+    kind, dtype, shape, committed, sharding = signature
+    if mean and jnp.issubdtype(dtype, jnp.integer):
+        dtype = jax.dtypes.canonicalize_dtype(float)
+    native = dtype if dtype.isnative else dtype.newbyteorder()
+    return _Slot(native, shape, kind is np.ndarray, committed, sharding)
+
+
+class _NoNumber(Exception):
+    def __str__(self) -> str:
+        [value] = self.args
+        if isinstance(value, jax.core.Tracer):
+            return "it is being traced; call step.sum between your jitted functions, not inside one"
+        if isinstance(value, jax.Array | np.ndarray | np.generic):
+            return f"its dtype is {value.dtype}; give numbers"
+        return f"it is {value!r:.60}; give numbers"
+
+
+@cache
+def _kind_of(cls: type) -> type:
+    if issubclass(cls, np.ndarray | np.generic):
+        return np.ndarray
+    return jax.Array if issubclass(cls, jax.Array) and not issubclass(cls, jax.core.Tracer) else cls
 
 
 @cache
@@ -145,10 +224,5 @@ def _is_number(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.number))
 
 
-def _as_array(value: Any, mean: bool) -> Any:
-    """A Python number gets JAX's dtype, to match the members that have added arrays to theirs."""
-    if not isinstance(value, jax.Array | np.ndarray | np.generic):
-        value = np.asarray(value, jax.dtypes.canonicalize_dtype(type(value)))
-    if mean and jnp.issubdtype(value.dtype, jnp.integer):
-        return value.astype(jax.dtypes.canonicalize_dtype(float))
-    return value
+def _as_array(value: Any, dtype: np.dtype[Any]) -> Any:
+    return value.astype(dtype) if isinstance(value, jax.Array) else np.asarray(value, dtype)

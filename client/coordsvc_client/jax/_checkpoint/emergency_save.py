@@ -1,52 +1,68 @@
 """Saves for a preempted worker when no round can: too few are left, or the coordinator is away."""
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import wait
-from typing import Any
+from contextlib import suppress
 
-from coordsvc_client import JobStatus
+from coordsvc_client import Client, CoordinationError
 from coordsvc_client.jax._arrays.snapshot import Snapshot
 from coordsvc_client.jax._checkpoint.saver import Saver
-from coordsvc_client.jax._executor import resolved_here, spawn
+from coordsvc_client.jax._executor import Executor
 
 _POLL_INTERVAL = 0.5
 _COORDINATOR_PATIENCE = 3.0
 
 
-class Rescue:
-    def __init__(self, client: Any, saver: Saver, held: Callable[[], Snapshot]) -> None:
-        self.between_rounds = False
+class EmergencySave:
+    def __init__(
+        self,
+        client: Client,
+        saver: Saver,
+        executor: Executor,
+        held: Callable[[], Snapshot],
+        between_rounds: Callable[[], bool],
+    ) -> None:
         self._client = client
         self._saver = saver
+        self._executor = executor
         self._held = held
+        self._between_rounds = between_rounds
         self._first_step = held().step
-        self._closed = threading.Event()
-        spawn("coordsvc-rescue", self._keep_watch)
 
-    def save_if_stranded(self) -> bool:
-        """Blocks. Says whether the job lacks its quorum."""
-        status: JobStatus = resolved_here(self._client.status())
-        if stranded := status.synced < status.min_tasks:
-            self._save()
-        return stranded
+    def start(self) -> None:
+        self._executor.start("the emergency save", self._keep_watch)
 
-    def close(self) -> None:
-        self._closed.set()
+    async def save_if_stranded(self) -> None:
+        """For a worker that is leaving."""
+        if await self._lacks_quorum() is not False:
+            await self._save()
 
-    def _save(self) -> None:
-        if (state := self._held()).step > self._first_step and not self._saver.handed_over:
-            self._saver.save_alone(state)
-
-    def _keep_watch(self) -> None:
-        while not self._closed.wait(_POLL_INTERVAL):
+    async def _keep_watch(self) -> None:
+        while True:
+            await self._executor.sleep(_POLL_INTERVAL)
             if self._client.preemption_notice is None:
                 continue
-            ping = spawn("coordsvc-ping", lambda: resolved_here(self._client.kv.try_get("ping")))
-            if not wait([ping], _COORDINATOR_PATIENCE).done:
-                self._save()
-            ping.result()
-            # It stays in the job while it saves, since a joiner may yet come and take its state.
-            if self.between_rounds and self.save_if_stranded() and self.between_rounds:
-                resolved_here(self._client.drop_out())  # Its begin_loop now raises Preempted.
+            stranded = await self._lacks_quorum()
+            if stranded is None or (stranded and self._between_rounds()):
+                # It stays in the job while it saves, since a joiner may yet come for its state.
+                await self._save()
+            if stranded and self._between_rounds():
+                with suppress(CoordinationError):  # The driver gets the same error.
+                    await self._client.drop_out()  # Its begin_loop now raises Preempted.
                 return
+
+    async def _lacks_quorum(self) -> bool | None:
+        """None if the coordinator does not say."""
+        asking = self._executor.start("asking for the job's status", self._ask)
+        answered = await self._executor.wait(asking, _COORDINATOR_PATIENCE)
+        asking.cancel()
+        return asking.result() if answered else None
+
+    async def _ask(self) -> bool | None:
+        with suppress(CoordinationError):
+            status = await self._client.status(brief=True)
+            return status.synced < status.min_tasks
+        return None
+
+    async def _save(self) -> None:
+        if (state := self._held()).step > self._first_step and not self._saver.handed_over:
+            await self._saver.save_alone(state)

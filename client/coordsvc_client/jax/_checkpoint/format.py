@@ -18,7 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
-from coordsvc_client.jax._arrays.leaves import HostArray, Leaf, to_host
+from coordsvc_client.jax._arrays.leaves import HostArray, Leaf
+from coordsvc_client.jax._arrays.shards import row_count, to_host
 from coordsvc_client.jax._arrays.snapshot import Snapshot, leaves_from_json, leaves_to_json
 from coordsvc_client.jax._errors import CheckpointError, Damaged, Incomplete
 
@@ -91,12 +92,15 @@ def read_copy(folder: Path, contents: dict[str, Any], like: Snapshot) -> Snapsho
     names = {index: name for name, index in contents["arrays"].items()}
     arrays: dict[str, Any] = {}
 
-    def read(index: int) -> HostArray:
+    def read(index: int, rows: range) -> HostArray:
         if not arrays:  # Only now, when the leaves are known to fit.
             arrays.update(_restore_arrays(folder, {name: leaves[at] for at, name in names.items()}))
         leaf = leaves[index]
-        stored = np.asarray(arrays.pop(names[index]), _stored_form(leaf)[1])
-        return stored.view(jnp.dtype(leaf.dtype)).reshape(leaf.shape)
+        stored = np.asarray(arrays[names[index]], _stored_form(leaf)[1])
+        if rows.stop == row_count(leaf.shape):
+            del arrays[names[index]]
+        whole = stored.view(jnp.dtype(leaf.dtype)).reshape(leaf.shape)
+        return whole[rows.start : rows.stop] if leaf.shape else whole
 
     return like.replaced(
         contents["step"], leaves, f"the checkpoint of step {contents['step']}", read

@@ -1,38 +1,41 @@
 """Finds the checkpoint that a cold job goes on from."""
 
 import logging
-from typing import TYPE_CHECKING, Literal
+from functools import partial
+from typing import TYPE_CHECKING
 
 from coordsvc_client.jax._arrays.snapshot import Snapshot
+from coordsvc_client.jax._checkpoint.policy import SavePolicy, Unusable
 from coordsvc_client.jax._errors import CheckpointError, Damaged, UploadUnfinished
+from coordsvc_client.jax._executor import Executor
 
 if TYPE_CHECKING:
     from coordsvc_client.jax._checkpoint.storage import Storage
 
 _log = logging.getLogger("coordsvc_client.jax")
 
-Unusable = Literal["unfinished", "doubtful"]
-
 
 class Resumer:
     """Every worker lists the storage, and only the one that becomes the source reads from it."""
 
-    def __init__(self, storage: "Storage", unfinished: set[int]) -> None:
+    def __init__(self, storage: "Storage", policy: SavePolicy, executor: Executor) -> None:
         self._storage = storage
-        self._unfinished = unfinished
+        self._policy = policy
+        self._executor = executor
         self._doubtful: set[int] = set()
         """Passed over, though they may be good after all, or be mended."""
         self._candidates: list[int] = []
 
-    def latest_step(self) -> int:
-        self._candidates = sorted(self._storage.steps() - self._unfinished - self._doubtful)
+    async def latest_step(self) -> int:
+        listed = await self._executor.offload(self._storage.steps)
+        self._candidates = sorted(listed - self._policy.failed - self._doubtful)
         return max(self._candidates, default=0)
 
-    def restore(self, step: int, held: Snapshot) -> Snapshot | Unusable:
+    async def restore(self, step: int, held: Snapshot) -> Snapshot | Unusable:
         try:
-            restored = self._storage.load(step, held)
+            restored = await self._executor.offload(partial(self._storage.load, step, held))
         except Damaged as error:
-            if self.latest_step() > step:
+            if await self.latest_step() > step:
                 return "unfinished"  # A late writer has saved a later one, and cleared this away.
             problem = f"the checkpoint of step {step} cannot be used: {error}"
             verdict: Unusable = "unfinished" if isinstance(error, UploadUnfinished) else "doubtful"
@@ -45,7 +48,12 @@ class Resumer:
             _log.warning("%s; falling back on an earlier state", problem)
             return verdict
         _log.info("resumed from the checkpoint of step %d", step)
+        if not self._storage.lacks_upload(step):
+            self._policy.on_saved(step)
         return restored
 
     def pass_over(self, step: int, verdict: Unusable) -> None:
-        (self._unfinished if verdict == "unfinished" else self._doubtful).add(step)
+        if verdict == "unfinished":
+            self._policy.failed |= {step}
+        else:
+            self._doubtful.add(step)

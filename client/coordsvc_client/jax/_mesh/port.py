@@ -19,28 +19,33 @@ import struct
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import wait
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from coordsvc_client import InvalidRequest
 from coordsvc_client.jax._errors import StepAborted
-from coordsvc_client.jax._executor import spawn
+from coordsvc_client.jax._executor import detach
 from coordsvc_client.jax._mesh import tls
-from coordsvc_client.jax._mesh.links import Link, Patience, await_links, hang_up
+from coordsvc_client.jax._mesh.links import Link, WaitLimit, await_links, hang_up
 from coordsvc_client.jax._tracing import Tracer
 
-PROTOCOL = 1
+PROTOCOL = 2
+"""Of all that workers say to each other, here and through the coordinator."""
 _MAGIC = b"coordsvc data %d\n" % PROTOCOL
 _NONCE_BYTES = 16
 _SIGNATURE_BYTES = 32
 _REQUEST = struct.Struct(f"!BQII{_NONCE_BYTES}s")
 # A peer answers within one round trip, so it is the idle callers that are pushed out.
 _MAX_STRANGERS = 128
-_CONNECT_TIMEOUT = 10.0
+CONNECT_TIMEOUT = 10.0
 
 
 class Purpose(enum.IntEnum):
     RING = 1
     COPY = 2
+    PING = 3
+    CALL_BACK = 4
 
 
 class Endpoint(NamedTuple):
@@ -54,12 +59,20 @@ class Endpoint(NamedTuple):
         return f"task {self.task_id} at {self.host} port {self.port}"
 
 
-Welcome = Callable[[int, int], Callable[[Link], None] | None]
-"""Given a purpose and a task id, it returns who takes that connection, or None to refuse it."""
+Admit = Callable[[int, int], Callable[[Link], None] | None]
+"""Given a caller's task id and round, it returns who takes the link, or None to refuse it."""
 
 
 class DataPort:
-    def __init__(self, host: str, task_id: int, secret: bytes, *, encrypted: bool = False) -> None:
+    def __init__(
+        self,
+        host: str,
+        task_id: int,
+        secret: bytes,
+        *,
+        encrypted: bool = False,
+        tracer: Tracer | None = None,
+    ) -> None:
         self._tls: ssl.SSLContext | None = None
         fingerprint = ""
         if encrypted:
@@ -80,49 +93,41 @@ class DataPort:
                 f"data_host {host!r} is no address that other workers can call; name one interface"
             )
         self._secret = secret
-        self.tracer = Tracer()
+        self._tracer = tracer or Tracer()
         self._lock = threading.Lock()
-        self._open_for: tuple[int, Welcome] | None = None
+        self._services: dict[int, Admit | None] = {}
         self._strangers: dict[socket.socket, bytearray] = {}
         self._stop_signal, self._stop = socket.socketpair()
-        self._serving = spawn("coordsvc-data-port", self._serve)
+        self._serving = detach("coordsvc-data-port", self._serve)
 
-    def open_for(self, round_number: int, welcome: Welcome) -> None:
+    def serve(self, purpose: Purpose, admit: Admit | None) -> None:
+        """None refuses all. When this returns, the former `admit` is no longer in use."""
         with self._lock:
-            self._open_for = (round_number, welcome)
-
-    def await_admissions(self) -> None:
-        """When this returns, every caller that has had its answer has been taken."""
-        with self._lock:
-            pass
-
-    def refuse_all(self) -> None:
-        """When this returns, the last round's `welcome` is not in use, and never will be."""
-        with self._lock:
-            self._open_for = None
+            self._services[purpose] = admit
 
     def close(self) -> None:
-        with self._stop:
+        with self._stop, suppress(OSError):  # Its thread may have failed, and logged why.
             self._stop.send(b"\0")
-            self._serving.result()
+        wait([self._serving])
+        self._services.clear()
 
-    def dial(self, peer: Endpoint, purpose: Purpose, round_number: int, patience: Patience) -> Link:
+    def dial(self, peer: Endpoint, purpose: Purpose, round_number: int, limit: WaitLimit) -> Link:
         if bool(peer.fingerprint) != bool(self._tls):
             raise StepAborted(
                 f"only one of this worker and {peer} uses TLS; give it to all or none"
             )
-        link = _connect(peer, patience, self.tracer)
+        link = _connect(peer, limit, self._tracer)
         if peer.fingerprint:
-            link = tls.call(link, peer.fingerprint, patience)
+            link = tls.call(link, peer.fingerprint, limit)
         try:
-            greeting = link.receive(len(_MAGIC) + _NONCE_BYTES, patience)
+            greeting = link.receive(len(_MAGIC) + _NONCE_BYTES, limit)
             if not greeting.startswith(_MAGIC):
                 raise StepAborted(f"something else answered in place of {peer}")
             request = _REQUEST.pack(
                 purpose, round_number, self.endpoint.task_id, peer.task_id, os.urandom(_NONCE_BYTES)
             )
-            link.send(request + self._sign(b"call", greeting + request), patience)
-            proof = link.receive(_SIGNATURE_BYTES, patience)
+            link.send(request + self._sign(b"call", greeting + request), limit)
+            proof = link.receive(_SIGNATURE_BYTES, limit)
             if not hmac.compare_digest(proof, self._sign(b"answer", greeting + request)):
                 raise StepAborted(f"what answered in place of {peer} lacks the job's secret")
         except BaseException:
@@ -189,11 +194,8 @@ class DataPort:
             return False
         purpose, round_number, sender, receiver, _ = _REQUEST.unpack(signed[-_REQUEST.size :])
         with self._lock:
-            if self._open_for is None:
-                return False
-            current, welcome = self._open_for
-            expected = (round_number, receiver) == (current, self.endpoint.task_id)
-            if not expected or (take := welcome(purpose, sender)) is None:
+            admit = self._services.get(purpose) if receiver == self.endpoint.task_id else None
+            if admit is None or (take := admit(sender, round_number)) is None:
                 return False
             try:
                 link = (tls.TlsLink if self._tls else Link)(caller, f"task {sender}")
@@ -209,20 +211,20 @@ class DataPort:
         return stranger
 
 
-def _connect(peer: Endpoint, patience: Patience, tracer: Tracer) -> Link:
+def _connect(peer: Endpoint, limit: WaitLimit, tracer: Tracer) -> Link:
     host, port = tracer.route(peer.task_id, peer.host, peer.port)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    link = Link(socket.socket(family), str(peer))
-    try:
-        code = link.socket.connect_ex((host, port))
+    with ExitStack() as unless_connected:
+        try:
+            link = Link(unless_connected.enter_context(socket.socket(family)), str(peer))
+            code = link.socket.connect_ex((host, port))
+        except OSError as error:
+            raise StepAborted(f"cannot connect to {peer}: {error.strerror}") from None
         if code == errno.EINPROGRESS:
             # The peer's kernel answers this, so no slow step excuses a long wait.
-            brief = Patience(min(patience.timeout, _CONNECT_TIMEOUT), patience.objection)
-            await_links(brief, sending=link)
+            await_links(limit.at_most(CONNECT_TIMEOUT), sending=link)
             code = link.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if code:
             raise StepAborted(f"cannot connect to {peer}: {os.strerror(code)}")
-    except BaseException:
-        link.close()
-        raise
+        unless_connected.pop_all()
     return link

@@ -6,17 +6,20 @@ many they are, and all get the same bits, since each total is computed only once
 """
 
 import struct
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import cache
 
 import jax.numpy as jnp
 import numpy as np
 
 from coordsvc_client.jax._arrays.buffers import Buffers
 from coordsvc_client.jax._arrays.leaves import HostArray, bytes_of
+from coordsvc_client.jax._arrays.shards import Flat
 from coordsvc_client.jax._errors import StepAborted
-from coordsvc_client.jax._mesh.links import Link, Patience
-from coordsvc_client.jax._mesh.senders import InlineSender, ThreadSender
+from coordsvc_client.jax._mesh.links import Link, WaitLimit
+from coordsvc_client.jax._mesh.senders import InlineSender, SenderThread, ThreadSender
 
 # Large arrays go a block at a time, so that a total is passed on while it is in the CPU's cache.
 _CHUNK_BYTES = 4 << 20
@@ -26,47 +29,85 @@ _THREAD_FROM_BYTES = 4 << 20
 _HEADER = struct.Struct("!Q16s")
 _END_OF_STEP = bytes(16)
 
-_Block = list[tuple[HostArray, HostArray]]
+_Block = list[tuple[Flat, HostArray]]
 """Parts of this member's arrays, each with the place for its total."""
 
 
 class Ring:
-    """Lasts for as long as its members stay the same and every step commits."""
+    """Its calls take turns, since one that was given up may still be running."""
 
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank = rank
-        self.size = size
+    def __init__(self) -> None:
+        self.rank, self.size = 0, 1
         self.outgoing: Link | None = None
         self.incoming: Link | None = None
         self._unread_end: int | None = None
+        self._lock = threading.Lock()
         self._buffers = Buffers()
+        self._sender_thread = SenderThread()
+
+    def form(self, rank: int, size: int, outgoing: Link | None, incoming: Link | None) -> None:
+        """A link that it has had before must have carried only whole steps."""
+        with self._lock:
+            if incoming is not self.incoming:
+                self._unread_end = None
+            self.rank, self.size, self.outgoing, self.incoming = rank, size, outgoing, incoming
 
     def reduce(
-        self,
-        arrays: Sequence[HostArray],
-        divisor: int,
-        label: tuple[int, bytes],
-        patience: Patience,
+        self, arrays: Sequence[Flat], divisor: int, label: tuple[int, bytes], limit: WaitLimit
     ) -> list[HostArray]:
-        """The members' totals of these flat arrays, divided. `label` is the round and a digest.
+        """The members' totals of these arrays, divided. `label` is the round and a digest.
 
         Raises `Disagreement` if the last member's label is another.
         """
-        totals = [self._buffers.like(each) for each in arrays]
-        if self.outgoing is None:
+        with self._lock:
+            limit.check()
+            return self._reduce(arrays, divisor, label, limit)
+
+    def end_step(self, round_number: int, limit: WaitLimit) -> None:
+        """Tells the next member that no sum follows, so that it never waits for one in vain.
+
+        The last member's word is read only in the next step. Waiting for it here would keep a
+        healthy member from the vote, and get it excluded along with a stuck one.
+        """
+        with self._lock:
+            limit.check()
+            self._buffers.sweep()
+            if self.outgoing is not None:
+                self._catch_up(limit)
+                self.outgoing.send(_HEADER.pack(round_number, _END_OF_STEP), limit)
+                self._unread_end = round_number
+
+    def can_end_step_at_once(self) -> bool:
+        """There is nothing to read first, and room to send."""
+        if self._unread_end is not None or self._lock.locked():
+            return False
+        return self.outgoing is None or self.outgoing.has_room()
+
+    def close(self) -> None:
+        self._sender_thread.close()
+
+    def _reduce(
+        self, arrays: Sequence[Flat], divisor: int, label: tuple[int, bytes], limit: WaitLimit
+    ) -> list[HostArray]:
+        totals = [self._buffers.take(each.size, each.dtype) for each in arrays]
+        if self.size == 1:
             for total, array in zip(totals, arrays, strict=True):
-                total[...] = array
+                np.concatenate(array.pieces, out=total)
             return totals
-        incoming = self._catch_up(patience)
-        large = sum(each.nbytes for each in arrays) >= _THREAD_FROM_BYTES
-        sender = (ThreadSender if large else InlineSender)(self.outgoing, patience)
+        assert self.outgoing is not None
+        incoming = self._catch_up(limit)
+        sender: InlineSender | ThreadSender
+        if sum(each.nbytes for each in totals) < _THREAD_FROM_BYTES:
+            sender = InlineSender(self.outgoing, limit)
+        else:
+            sender = ThreadSender(self.outgoing, limit, self._sender_thread)
         sender.queue(memoryview(_HEADER.pack(*label)))
         heard = memoryview(bytearray(_HEADER.size))
         # Overflow and NaN pass in silence, as they do in JAX.
         with closing(sender), np.errstate(all="ignore"):
             for number, block in enumerate(self._blocks(arrays, totals)):
                 for own, _ in self._pieces(block, 0):
-                    sender.queue(bytes_of(np.asarray(own, _accumulator(own))))
+                    sender.queue(bytes_of(np.asarray(own, _accumulator(own.dtype))))
                 if number == 0:
                     sender.fill(heard, incoming)
                     if (theirs := _HEADER.unpack(heard)) != label:
@@ -76,29 +117,11 @@ class Ring:
             sender.flush()
         return totals
 
-    def end_step(self, round_number: int, patience: Patience) -> None:
-        """Tells the next member that no sum follows, so that it never waits for one in vain.
-
-        The last member's word is read only in the next step. Waiting for it here would keep a
-        healthy member from the vote, and get it excluded along with a stuck one.
-        """
-        self._buffers.sweep()
-        if self.outgoing is not None:
-            self._catch_up(patience)
-            self.outgoing.send(_HEADER.pack(round_number, _END_OF_STEP), patience)
-            self._unread_end = round_number
-
-    def close(self) -> None:
-        """Ends the neighbours' waits, and theirs in turn."""
-        for link in (self.outgoing, self.incoming):
-            if link is not None:
-                link.close()
-
-    def _catch_up(self, patience: Patience) -> Link:
+    def _catch_up(self, limit: WaitLimit) -> Link:
         link, ended, self._unread_end = self.incoming, self._unread_end, None
         assert link is not None
         if ended is not None:
-            heard = link.receive(_HEADER.size, patience)
+            heard = link.receive(_HEADER.size, limit)
             if heard != _HEADER.pack(ended, _END_OF_STEP):
                 raise StepAborted(f"{link.peer} left a call of step.sum unfinished")
         return link
@@ -109,7 +132,7 @@ class Ring:
         """Yields each buffer to be filled from the ring, then queues what is to be passed on."""
         for hop in range(1, self.size):
             for own, total in self._pieces(block, hop):
-                wide = _accumulator(own)
+                wide = _accumulator(own.dtype)
                 partial = total if wide == own.dtype else np.empty(own.shape, wide)
                 yield bytes_of(partial)
                 np.add(partial, np.asarray(own, wide), out=partial)
@@ -126,18 +149,18 @@ class Ring:
                 if hop < self.size - 2:
                     pass_on(bytes_of(total))
 
-    def _blocks(self, arrays: Sequence[HostArray], totals: Sequence[HostArray]) -> Iterator[_Block]:
+    def _blocks(self, arrays: Sequence[Flat], totals: Sequence[HostArray]) -> Iterator[_Block]:
         """At least one, even of nothing."""
         block: _Block = []
-        size, limit = 0, _CHUNK_BYTES * self.size
+        size, most = 0, _CHUNK_BYTES * self.size
         for array, total in zip(arrays, totals, strict=True):
-            stride = limit // array.itemsize
+            stride = most // total.itemsize
             for start in range(0, array.size, stride):
-                if size >= limit:
+                if size >= most:
                     yield block
                     block, size = [], 0
-                block.append((array[start : start + stride], total[start : start + stride]))
-                size += block[-1][0].nbytes
+                block.append((array.part(start, start + stride), total[start : start + stride]))
+                size += block[-1][1].nbytes
         yield block
 
     def _pieces(self, block: _Block, hop: int) -> Iterator[tuple[HostArray, HostArray]]:
@@ -145,10 +168,10 @@ class Ring:
         chunk = (self.rank - hop) % self.size
         for array, total in block:
             start, stop = (array.size * each // self.size for each in (chunk, chunk + 1))
-            stride = _PIECE_BYTES // array.itemsize
+            stride = _PIECE_BYTES // total.itemsize
             for offset in range(start, stop, stride):
-                piece = slice(offset, min(offset + stride, stop))
-                yield array[piece], total[piece]
+                end = min(offset + stride, stop)
+                yield array.part(offset, end).whole(), total[offset:end]
 
 
 class Disagreement(Exception):
@@ -159,6 +182,7 @@ class Disagreement(Exception):
         self.finished = finished
 
 
-def _accumulator(array: HostArray) -> np.dtype[np.generic]:
-    narrow = array.itemsize < 4 and jnp.issubdtype(array.dtype, jnp.floating)
-    return np.dtype(np.float32) if narrow else array.dtype
+@cache
+def _accumulator(dtype: np.dtype[np.generic]) -> np.dtype[np.generic]:
+    narrow = dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating)
+    return np.dtype(np.float32) if narrow else dtype

@@ -9,10 +9,11 @@ import secrets
 import socket
 import ssl
 import tempfile
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from coordsvc_client.jax._errors import StepAborted
-from coordsvc_client.jax._mesh.links import Link, Patience, await_links, hang_up
+from coordsvc_client.jax._mesh.links import Link, WaitLimit, await_links, hang_up
 
 _NOT_YET = (ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _BURST_BYTES = 1 << 20
@@ -21,29 +22,19 @@ _BURST_BYTES = 1 << 20
 class TlsLink(Link):
     """OpenSSL moves one record a call, so each method goes on until the socket would block."""
 
-    def send_some(self, data: memoryview) -> int:
+    def _send(self, data: memoryview) -> int:
         sent = 0
-        try:
+        with suppress(*_NOT_YET):
             while sent < min(len(data), _BURST_BYTES):
                 sent += self.socket.send(data[sent:])
-        except _NOT_YET:
-            pass
-        except OSError as error:
-            raise self._broken(error.strerror) from None
         return sent
 
-    def receive_some(self, into: memoryview) -> int:
+    def _receive(self, into: memoryview) -> int:
         """Unless it fills `into`, it leaves nothing in OpenSSL, where `poll` would not see it."""
         received = 0
-        try:
+        with suppress(*_NOT_YET):
             while received < len(into):
-                if not (count := self.socket.recv_into(into[received:])):
-                    raise self._broken("it was closed")
-                received += count
-        except _NOT_YET:
-            pass
-        except OSError as error:
-            raise self._broken(error.strerror) from None
+                received += super()._receive(into[received:])
         return received
 
 
@@ -79,7 +70,7 @@ def answer(caller: socket.socket, context: ssl.SSLContext) -> ssl.SSLSocket | No
         return None
 
 
-def call(link: Link, fingerprint: str, patience: Patience) -> Link:
+def call(link: Link, fingerprint: str, limit: WaitLimit) -> Link:
     """Takes over a link that has just connected."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
@@ -88,7 +79,7 @@ def call(link: Link, fingerprint: str, patience: Patience) -> Link:
         secure = context.wrap_socket(link.socket, do_handshake_on_connect=False)
         link = TlsLink(secure, link.peer)
         while not _shakes_hands(secure):
-            await_links(patience, receiving=link)
+            await_links(limit, receiving=link)
         if hashlib.sha256(secure.getpeercert(binary_form=True) or b"").hexdigest() != fingerprint:
             raise StepAborted(f"what answered in place of {link.peer} has another certificate")
     except BaseException as error:

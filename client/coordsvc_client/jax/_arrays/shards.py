@@ -1,0 +1,167 @@
+"""Moves an array between its devices and host memory, shard by shard.
+
+Workers may shard an array differently, so its bytes travel in row-major order. A *slab* is a run of
+whole rows that no shard reaches out of. The host holds one slab at a time, and reads a shard that
+is on several devices once.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from coordsvc_client import InvalidRequest
+from coordsvc_client.jax._arrays.leaves import HostArray, Leaf, empty, is_key
+
+_Index = tuple[slice, ...]
+
+
+class Flat:
+    """An array's elements in row-major order, in pieces that have not been copied together."""
+
+    def __init__(self, pieces: Sequence[HostArray]) -> None:
+        self.pieces = pieces
+        self.dtype = pieces[0].dtype
+        self.size = sum(each.size for each in pieces)
+
+    @classmethod
+    def of(cls, value: Any) -> "Flat":
+        return cls([each.reshape(-1) for each in slabs(value)])
+
+    def part(self, start: int, stop: int) -> "Flat":
+        """Some elements, at least one."""
+        pieces = []
+        for piece in self.pieces:
+            if start < piece.size and stop > 0:
+                pieces.append(piece[max(start, 0) : stop])
+            start, stop = start - piece.size, stop - piece.size
+        return Flat(pieces)
+
+    def whole(self) -> HostArray:
+        return self.pieces[0] if len(self.pieces) == 1 else np.concatenate(self.pieces)
+
+
+def row_count(shape: tuple[int, ...]) -> int:
+    return shape[0] if shape else 1
+
+
+def start_transfers(values: Iterable[Any]) -> None:
+    """Lets an accelerator send these while the host reads the first. The CPU has none to make."""
+    for value in values:
+        if isinstance(value, jax.Array) and next(iter(value.devices())).platform != "cpu":
+            for shard in _distinct_shards(value):
+                shard.data.copy_to_host_async()
+
+
+def slabs(value: Any) -> Iterator[HostArray]:
+    """At least one. Waits for the value. On the CPU, a shard of whole rows is not copied."""
+    value = jax.random.key_data(value) if is_key(value) else value
+    if not isinstance(value, jax.Array) or value.is_fully_replicated or not value.size:
+        array = np.asarray(value)
+        yield np.asarray(array, None if array.dtype.isnative else array.dtype.name, order="C")
+        return
+    shards = _distinct_shards(value)
+    for rows, places in _by_rows([(each, each.index) for each in shards], value.shape):
+        if len(places) == 1:
+            yield np.ascontiguousarray(places[0][0].data)
+            continue
+        slab = np.empty((len(rows), *value.shape[1:]), value.dtype)
+        for shard, within in places:
+            slab[within] = shard.data
+        yield slab
+
+
+def to_host(value: Any) -> HostArray:
+    """All of it, in one array."""
+    first, *rest = slabs(value)
+    return np.concatenate([first, *rest]) if rest else first
+
+
+def from_host(leaf: Leaf, read: Callable[[range], HostArray], like: Any) -> Any:
+    """The array that `leaf` describes, on the devices of `like`. `read` gives some of its rows."""
+
+    def read_all() -> HostArray:
+        rows = range(row_count(leaf.shape))
+        return read(rows) if leaf.has_data else empty(leaf.shape, leaf.dtype)
+
+    if leaf.kind.startswith("numpy"):
+        return read_all() if leaf.kind == "numpy" else read_all()[()]
+    if jax.dtypes.canonicalize_dtype(leaf.dtype) != jnp.dtype(leaf.dtype):
+        raise InvalidRequest(
+            f"the leaf {leaf.name!r} is {leaf}, which JAX would cut to 32 bits here; "
+            "set JAX_ENABLE_X64=1 for every worker"
+        )
+    sharding, committed = (
+        (like.sharding, like.committed) if isinstance(like, jax.Array) else (None, False)
+    )
+    try:
+        if sharding and not sharding.is_fully_replicated and leaf.has_data and not leaf.detail:
+            value = _assemble(leaf.shape, sharding, read)
+        else:
+            value = _to_jax(leaf, read_all(), sharding, committed)
+        # Waiting lets go of the host's copy, so that they do not pile up.
+        return jax.block_until_ready(value)
+    except jax.errors.JaxRuntimeError as error:
+        if not str(error).startswith("INVALID_ARGUMENT"):
+            raise
+        raise InvalidRequest(
+            f"the leaf {leaf.name!r} is {leaf}, which JAX cannot hold here ({error}); "
+            "give every worker the same release of JAX, and the same kind of device"
+        ) from None
+
+
+def place(data: Any, sharding: Any, committed: bool) -> Any:
+    """An array that was not committed to its device must stay so, or a step would compile again."""
+    if committed:
+        return jax.device_put(data, sharding)
+    with on_device_of(sharding):
+        return jax.device_put(data)
+
+
+def on_device_of(sharding: Any) -> AbstractContextManager[object]:
+    """Where uncommitted arrays are made. JAX's own default does not reach our threads."""
+    if sharding is None:
+        return nullcontext()
+    chosen: AbstractContextManager[object] = jax.default_device(next(iter(sharding.device_set)))
+    return chosen
+
+
+def _distinct_shards(value: jax.Array) -> list[jax.Shard]:
+    return [each for each in value.addressable_shards if each.replica_id == 0]
+
+
+def _by_rows(
+    indexed: Iterable[tuple[Any, _Index]], shape: tuple[int, ...]
+) -> list[tuple[range, list[tuple[Any, _Index]]]]:
+    """Each slab's rows, in order, and the items that lie in it, with their indices within it."""
+    found: dict[range, list[tuple[Any, _Index]]] = {}
+    for item, (rows, *rest) in indexed:
+        found.setdefault(range(shape[0])[rows], []).append((item, (slice(None), *rest)))
+    return sorted(found.items(), key=lambda each: each[0].start)
+
+
+def _assemble(shape: tuple[int, ...], sharding: Any, read: Callable[[range], HostArray]) -> Any:
+    shards: list[jax.Array] = []
+    for rows, places in _by_rows(sharding.addressable_devices_indices_map(shape).items(), shape):
+        slab = read(rows)
+        homes = [
+            jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
+            for device, _ in places
+        ]
+        shards += jax.block_until_ready(jax.device_put([slab[at] for _, at in places], homes))
+    return jax.make_array_from_single_device_arrays(shape, sharding, shards)
+
+
+def _to_jax(leaf: Leaf, data: HostArray, sharding: Any, committed: bool) -> Any:
+    value: Any = data
+    with on_device_of(None if committed else sharding):
+        if leaf.kind == "key":
+            value = jax.random.wrap_key_data(jnp.asarray(data), impl=leaf.detail)
+        elif leaf.detail:
+            # A weak type decides what later results are promoted to, so it must be kept.
+            weak = jnp.full(data.shape, {"f": 0.0, "c": 0j}.get(data.dtype.kind, 0))
+            value = weak.at[...].set(data) if weak.dtype == data.dtype else data
+    return place(value, sharding, committed)

@@ -1,0 +1,123 @@
+"""This worker's own writes of checkpoints, each in a thread and within a time limit."""
+
+import logging
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from coordsvc_client.jax._arrays.snapshot import Snapshot
+from coordsvc_client.jax._errors import describe, release_frames
+from coordsvc_client.jax._executor import Executor
+
+if TYPE_CHECKING:
+    from coordsvc_client.jax._checkpoint.storage import Storage
+
+_log = logging.getLogger("coordsvc_client.jax")
+
+
+@dataclass(frozen=True)
+class Write:
+    step: int
+    problem: Future[str | None]
+    """What went wrong, once it has ended."""
+    over: Future[None]
+    """It has failed, or the checkpoints that it made needless are gone."""
+    deadline: float
+
+    @property
+    def succeeded(self) -> bool:
+        return self.problem.done() and self.problem.result() is None
+
+
+class Writer:
+    def __init__(
+        self,
+        storage: "Storage",
+        timeout: float,
+        executor: Executor,
+        followed: Callable[[], Collection[int]],
+    ) -> None:
+        """`followed` gives the steps that any member may still be saving."""
+        self.failures = 0
+        self._storage = storage
+        self._timeout = timeout
+        self._executor = executor
+        self._followed = followed
+        self._writes: list[Write] = []
+        """The latest last, after those that were not over when it began."""
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._writes) and self._under_way(self._writes[-1])
+
+    def has(self, step: int) -> bool:
+        latest = self._writes[-1:]
+        return any(x.step == step and (self._under_way(x) or x.succeeded) for x in latest)
+
+    def time_left(self, write: Write) -> float:
+        return max(0, write.deadline - self._executor.now())
+
+    def begin(self, state: Snapshot, failed: Collection[int]) -> Write:
+        """Unless it has begun or succeeded already."""
+        if self.has(step := state.step):
+            return self._writes[-1]
+        problem = self._executor.detach("coordsvc-writer", partial(self._save, step, [state]))
+        write = Write(step, problem, Future(), self._executor.now() + self._timeout)
+        followed = self._followed()
+        earlier = [each for each in self._writes if self._under_way(each) or each.step in followed]
+        self._writes = [*earlier, write]
+        problem.add_done_callback(partial(self._after_save, step, write.over, failed))
+        return write
+
+    async def problem_with(self, write: Write) -> str | None:
+        """Waits for it."""
+        if await self._executor.wait(write.problem, self.time_left(write)):
+            problem = write.problem.result()
+        else:
+            problem = f"it took over {self._timeout:g} s"
+            _warn(write.step, problem)
+        self.failures += problem is not None
+        return problem
+
+    async def drain(self, deadline: float) -> None:
+        for write in self._writes:
+            left = max(0, min(write.deadline, deadline) - self._executor.now())
+            await self._executor.wait(write.over, left)
+
+    async def prune_again(self, saved: int, failed: Collection[int]) -> None:
+        """After the final checkpoint, whose writer has had to spare any save still under way."""
+        if any(each.step < saved for each in self._writes):
+            prune = partial(self._storage.prune, saved, failed, ())
+            await self._executor.wait(
+                self._executor.detach("coordsvc-pruner", prune), self._timeout
+            )
+
+    def _under_way(self, write: Write) -> bool:
+        failed = write.problem.done() and not write.succeeded
+        return not (failed or write.over.done()) and self.time_left(write) > 0
+
+    def _save(self, step: int, handover: list[Snapshot]) -> str | None:
+        try:
+            self._storage.save(step, handover.pop)
+        except BaseException as error:
+            handover.clear()
+            _warn(step, problem := describe(error))  # Here, as nobody may be waiting any more.
+            release_frames(error)
+            return problem
+        return None
+
+    def _after_save(
+        self, step: int, over: Future[None], failed: Collection[int], problem: Future[str | None]
+    ) -> None:
+        if problem.result() is not None:
+            over.set_result(None)
+            return
+        prune = partial(self._storage.prune, step, failed, self._followed())
+        pruned = self._executor.detach("coordsvc-pruner", prune)
+        pruned.add_done_callback(lambda _: over.set_result(None))
+
+
+def _warn(step: int, problem: str) -> None:
+    _log.warning("the checkpoint of step %d was not saved: %s", step, problem)

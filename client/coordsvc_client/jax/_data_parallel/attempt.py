@@ -1,0 +1,122 @@
+"""One try at a step: its sums, and why it was given up, if it was."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import jax
+
+from coordsvc_client import InvalidRequest
+from coordsvc_client.jax._arrays.leaves import HostArray
+from coordsvc_client.jax._arrays.summands import Summands
+from coordsvc_client.jax._data_parallel.events import RoundBegan
+from coordsvc_client.jax._errors import StepAborted
+from coordsvc_client.jax._executor import Executor
+from coordsvc_client.jax._mesh.links import WaitLimit
+from coordsvc_client.jax._mesh.ring import Disagreement, Ring
+from coordsvc_client.jax._tracing import Tracer
+
+_TWO_THREADS = (
+    "two threads are in step.sum at once, so members could add up different calls; sum from one "
+    "thread, let every sum end before step_fn returns, and put what belongs together in one tree"
+)
+
+
+class Attempt:
+    def __init__(
+        self, rnd: RoundBegan, ring: Ring, limit: WaitLimit, executor: Executor, tracer: Tracer
+    ) -> None:
+        self.round = rnd
+        self.failure: str | None = None
+        self.seconds_in_sums = 0.0
+        """Waiting for this member's own arrays does not count."""
+        self.limit = limit
+        self._ring = ring
+        self._executor = executor
+        self._tracer = tracer
+        self._returned = False
+        self._lock = threading.Lock()
+        self._callers: list[int] = []
+        """The thread of each sum under way. One event loop may queue several, in its own order."""
+        self._misused = False
+
+    async def reduce(self, tree: Any, *, mean: bool) -> Any:
+        with self._turn():
+            summands = Summands(tree, mean=mean)
+            try:
+                totals = await self._executor.offload(partial(self._reduce, summands, mean))
+            except BaseException as error:
+                # However it ended, and even if step_fn swallows this, the ring is now out of step.
+                aborted = isinstance(error, StepAborted)
+                self.give_up(str(error) if aborted else "a sum was interrupted")
+                raise
+            return summands.unflatten(totals)
+
+    async def finish(self, values: list[Any]) -> None:
+        """Waits until the next state has been computed: a vote for it must not be a promise."""
+        with self._turn():
+            self._returned = True
+            if self._callers[1:] or not self._ring.can_end_step_at_once() or not _ready(values):
+                await self._executor.offload(partial(self._finish, values))
+            else:
+                self._finish(values)
+
+    def give_up(self, reason: str) -> None:
+        """A sum that is still running ends."""
+        self.failure = self.failure or reason
+        self.limit.objection = partial(str, self.failure)
+
+    def close(self) -> None:
+        self._returned = True
+        self.limit.objection = lambda: "the step is over"
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Members match their sums by order alone, and between threads there is none."""
+        thread = threading.get_ident()
+        with self._lock:
+            if self._returned:
+                raise InvalidRequest(
+                    f"step {self.round.step} is over; sum with the step that step_fn is given, "
+                    "and await every sum before it returns"
+                )
+            self._misused |= any(each != thread for each in self._callers)
+            if self._misused:
+                raise InvalidRequest(_TWO_THREADS)
+            self._callers.append(thread)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._callers.remove(thread)
+
+    def _reduce(self, summands: Summands, mean: bool) -> list[HostArray]:
+        arrays = summands.flatten()
+        label, began = (self.round.number, summands.digest), time.monotonic()
+        divisor = len(self.round.members) if mean else 1
+        try:
+            with self._tracer.waiting("sum"):
+                return self._ring.reduce(arrays, divisor, label, self.limit)
+        except Disagreement as other:
+            did = "had finished its step" if other.finished else "summed something else"
+            reason = (
+                f"it summed {summands} where {other.peer} {did}; every member, even one with no "
+                "shard, must make the same calls of step.sum, with the same shapes and dtypes"
+            )
+        except StepAborted as error:
+            reason = str(error)
+        finally:
+            self.seconds_in_sums += time.monotonic() - began
+        self.give_up(reason)  # Before a sum that is queued behind this one can start.
+        raise StepAborted(reason)
+
+    def _finish(self, values: list[Any]) -> None:
+        self._ring.end_step(self.round.number, self.limit)
+        jax.block_until_ready(values)
+
+
+def _ready(values: list[Any]) -> bool:
+    return all(each.is_ready() for each in values if hasattr(each, "is_ready"))

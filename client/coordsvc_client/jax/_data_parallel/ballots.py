@@ -1,0 +1,71 @@
+"""What members tell each other at the barriers of a round.
+
+Each travels as a JSON object of the fields that are not at their defaults. So the usual ballot is
+no payload at all, which the coordinator handles fastest.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields
+from typing import TypeVar
+
+from coordsvc_client import Release
+from coordsvc_client.jax._checkpoint.policy import SaveStatus, Unusable
+
+
+@dataclass(frozen=True)
+class Card:
+    """At exchange_addresses. Only joiners have one."""
+
+    address: tuple[str, int, str] | None = None
+    step: int | None = None
+    """The latest that it holds or can restore."""
+    unusable: Unusable | None = None
+    """From a cold job's source: the checkpoint that it claimed cannot be restored."""
+
+
+@dataclass(frozen=True)
+class LinkReport:
+    """At connect_ring and check_links."""
+
+    unreachable: tuple[int, ...] = ()
+    problem: str = ""
+    """With the first of them."""
+
+
+@dataclass(frozen=True)
+class Ballot(SaveStatus):
+    """At end_loop."""
+
+    objection: str | None = None
+    """Why its attempt failed, if it did. The fields below come with it."""
+    sent: int | None = None
+    """Bytes to the next member, counting one more if it could send no further."""
+    starved_at: int | None = None
+    """Bytes from the last member, if it then waited for more in vain."""
+    strikes: int = 0
+    """Votes since the last commit that found data lost on one of its links."""
+
+
+Payload = Card | LinkReport | Ballot
+_P = TypeVar("_P", bound=Payload)
+
+
+def encode(payload: Payload) -> bytes | None:
+    if payload == (blank := type(payload)()):
+        return None
+    said = {name: each for name, each in asdict(payload).items() if each != getattr(blank, name)}
+    if isinstance(payload, Card):
+        said["unusable"] = payload.unusable  # Protocol 1 reads this before it refuses the job.
+    return json.dumps(said).encode()
+
+
+def decode(kind: Callable[..., _P], release: Release) -> dict[int, _P]:
+    """Of the members that said anything."""
+
+    def read(data: bytes) -> _P:
+        known = {each.name for each in fields(kind())}
+        said = {name: each for name, each in json.loads(data).items() if name in known}
+        return kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in said.items()})
+
+    return {task_id: read(data) for task_id, data in release.payloads.items()}

@@ -1,0 +1,291 @@
+"""Carries out the machine's effects, and tells it their outcomes. It decides nothing of a round."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import assert_never
+
+from coordsvc_client import (
+    BarrierTimeout,
+    Client,
+    CoordinationError,
+    InvalidRequest,
+    JobFinished,
+    Preempted,
+    Release,
+    Round,
+    Unsynced,
+)
+from coordsvc_client.jax._arguments import or_none
+from coordsvc_client.jax._arrays.snapshot import Snapshot
+from coordsvc_client.jax._checkpoint.emergency_save import EmergencySave
+from coordsvc_client.jax._checkpoint.resume import Resumer
+from coordsvc_client.jax._checkpoint.saver import Saver
+from coordsvc_client.jax._data_parallel import effects as do
+from coordsvc_client.jax._data_parallel import events as on
+from coordsvc_client.jax._data_parallel.ballots import Ballot, Card, LinkReport, decode, encode
+from coordsvc_client.jax._data_parallel.data_plane import DataPlane
+from coordsvc_client.jax._data_parallel.job_keys import JobKeys
+from coordsvc_client.jax._data_parallel.machine import Member, Phase
+from coordsvc_client.jax._data_parallel.options import Options
+from coordsvc_client.jax._executor import Executor
+from coordsvc_client.jax._mesh.departures import DepartureWatch
+from coordsvc_client.jax._mesh.directory import Directory
+from coordsvc_client.jax._mesh.port import Endpoint
+
+_log = logging.getLogger("coordsvc_client.jax")
+
+_SAVE_PATIENCE_AFTER_ERROR = 30.0
+
+
+class Driver:
+    """The simulator runs it too, with an executor, a data plane and a storage of its own."""
+
+    def __init__(
+        self,
+        client: Client,
+        options: Options,
+        executor: Executor,
+        plane: DataPlane,
+        saver: Saver | None,
+    ) -> None:
+        assert client.task_id is not None
+        self._client = client
+        self._options = options
+        self._executor = executor
+        self._plane = plane
+        self._saver = saver
+        self._member = member = Member(client.task_id, plane.state.step, options)
+        self._keys = JobKeys(client, options)
+        self._directory = Directory(client)
+        self._watch = DepartureWatch(executor)
+        self._emergency = saver and EmergencySave(
+            client,
+            saver,
+            executor,
+            lambda: plane.state,
+            lambda: member.phase is Phase.BETWEEN_ROUNDS,
+        )
+        self._rounds: AsyncIterator[Round] | None = None
+        self._round: Round
+        self._claimed = 0
+
+    async def run(self) -> Snapshot:
+        try:
+            await self._train()
+        except JobFinished:
+            if self._member.step < self._options.steps:
+                raise
+        except Preempted:
+            if self._saver and self._emergency:
+                await self._saver.drain()
+                await self._emergency.save_if_stranded()
+            raise
+        except BaseException as error:
+            # The program may go on for long before it leaves the job, and the others would wait.
+            leaving = self._executor.start("dropping out", self._drop_out_quietly)
+            self._plane.drop_ring()
+            if isinstance(error, Exception):
+                await self._executor.wait(leaving, 1)
+                if self._saver:
+                    await self._saver.drain(_SAVE_PATIENCE_AFTER_ERROR)
+            raise
+        finally:
+            self._plane.close()
+            self._executor.close()
+        return self._plane.state
+
+    async def _train(self) -> None:
+        if self._saver:
+            await self._saver.prepare()
+        await self._directory.publish(self._plane.listen(await self._directory.secret()))
+        if self._emergency:
+            self._emergency.start()
+        request: do.Request = do.NextRound()
+        while not isinstance(request, do.Finish):
+            event = await self._outcome_of(request)
+            effects = self._member.handle(event, self._executor.now())
+            for order in effects[:-1]:
+                await self._obey(order)
+            request = effects[-1]
+        if self._saver:
+            await self._saver.finish(self._plane.state)
+
+    async def _outcome_of(self, request: do.Request) -> on.Event:
+        plane, watch = self._plane, self._watch
+        match request:
+            case do.RunStep(timeout):
+                return await plane.run_step(timeout, watch.news)
+            case do.NextRound() | do.ExchangeCards() | do.ExchangeReports() | do.Vote():
+                return await self._wait_at_barrier(request)
+            case do.Dial(timeout):
+                successor = await self._directory.find(plane.round.successor)
+                return on.LinksTried(await plane.dial(successor, timeout, watch.news))
+            case do.Ping(peers, timeout):
+                return on.LinksTried(await plane.ping(await self._find(peers), timeout, watch.news))
+            case do.Recheck(peers, timeout):
+                gone = await self._round.wait_departure()
+                there = await self._find(tuple(each for each in peers if each not in gone))
+                return on.LinksTried(await self._recheck(there, timeout))
+            case do.Copy(provider, timeout):
+                endpoint = await self._directory.find(provider)
+                # The step is lost with any member, but the next attempt needs this copy too.
+                with watch.only(self._round, provider) as news:
+                    return await plane.copy(endpoint, timeout, news)
+            case do.Restore(step):
+                if isinstance(found := await self._resumer.restore(step, plane.state), str):
+                    return on.RestoreFailed(found)
+                plane.state = found
+                return on.Restored(found.step)
+            case do.GiveUp(reason):
+                raise CoordinationError(reason)
+            case do.StopJob(what, cause):
+                await self._keys.stop_job(what, cause)
+        raise AssertionError(request)
+
+    async def _obey(self, order: do.Order) -> None:  # noqa: C901 (It is one flat table.)
+        match order:
+            case do.Adopt():
+                self._plane.adopt()
+            case do.ConsiderSaving(members, ballots, last):
+                if self._saver:
+                    state = self._plane.state
+                    await self._saver.after_vote(self._round, members, ballots, state, last=last)
+            case do.OpenRound(kept, timeout):
+                if self._round.just_joined:
+                    self._directory.forget()
+                self._watch.follow(self._round)
+                self._plane.open_round(kept, timeout)
+            case do.DropRing():
+                self._plane.drop_ring()
+            case do.OfferState():
+                self._plane.offer_state()
+            case do.RepeatStep():
+                self._round.retry()
+            case do.DropOut():
+                self._plane.end_round()
+                await self._client.drop_out()
+            case do.ImposeOptions():
+                await self._keys.impose_options()
+            case do.CheckOptions():
+                await self._keys.check_options()
+            case do.PassOver(step, verdict):
+                self._resumer.pass_over(step, verdict)
+            case do.CountRetry(cause):
+                await self._keys.count_retry(self._round, cause)
+            case do.ExemptNextRound():
+                await self._keys.exempt_round_after(self._round)
+            case do.Pause(seconds):
+                await self._executor.sleep(seconds)
+            case do.ReportPace(seconds):
+                with suppress(InvalidRequest):  # The program's metrics may have taken all the room.
+                    self._client.report({"compute_seconds": seconds})
+            case do.Log(text, warning):
+                _log.log(logging.WARNING if warning else logging.INFO, "%s", text)
+            case _:
+                assert_never(order)
+
+    async def _wait_at_barrier(
+        self, request: do.NextRound | do.ExchangeCards | do.ExchangeReports | do.Vote
+    ) -> on.Event:
+        try:
+            match request:
+                case do.NextRound():
+                    return await self._next_round()
+                case do.Vote():
+                    release = await self._vote(request)
+                    return on.Voted(release, decode(Ballot, release))
+                case do.ExchangeCards(card, timeout):
+                    address = self._plane.endpoint[1:]
+                    payload = encode(replace(card, address=address)) if card else None
+                    release = await self._barrier("exchange_addresses", payload, timeout)
+                    cards = decode(Card, release)
+                    for task_id, each in cards.items():
+                        if each.address is not None:
+                            self._directory.note(Endpoint(task_id, *each.address))
+                    return on.CardsExchanged(release, cards)
+                case do.ExchangeReports(name, report, timeout):
+                    release = await self._barrier(name, encode(report), timeout)
+                    return on.ReportsExchanged(release, decode(LinkReport, release))
+        except Unsynced:
+            return on.LeftOut()
+        except BarrierTimeout as error:
+            return on.TimedOut(error.missing, str(error))
+
+    async def _next_round(self) -> on.Event:
+        self._plane.end_round()
+        self._rounds = self._rounds or self._client.loop(
+            self._options.steps,
+            start=self._claim_step,
+            timeout=or_none(self._options.step_timeout),
+            on_timeout="exclude",
+        )
+        rnd = await anext(self._rounds, None)
+        if rnd is None:
+            self._rounds = None
+            return on.LoopEnded(self._claimed)
+        self._round = rnd
+        self._plane.round = on.RoundBegan(
+            rnd.number,
+            rnd.step,
+            rnd.members,
+            rnd.rank,
+            rnd.joined,
+            rnd.departed,
+            rnd.sources,
+            rnd.preempted,
+            self._claimed,
+        )
+        return self._plane.round
+
+    async def _claim_step(self) -> int:
+        """The latest step that this worker holds, or could restore if the job needed it to."""
+        status = await self._client.status(brief=True)
+        if status.tasks[self._plane.endpoint.task_id].state == "synced":
+            raise InvalidRequest(
+                "this client has run rounds before, but a job has one train and no other loop; "
+                "do periodic work inside step_fn, or use another job for each phase"
+            )
+        if status.state == "running":
+            # Here, since `loop` yields no round at all to a worker whose `steps` is too small.
+            await self._keys.check_options()
+        may_resume = status.state == "cold" and self._saver is not None
+        self._claimed = await self._resumer.latest_step() if may_resume else 0
+        return max(self._member.step, self._claimed)
+
+    async def _vote(self, vote: do.Vote) -> Release:
+        ballot = self._saver.add_status(vote.ballot, vote.step) if self._saver else vote.ballot
+        payload, ok = encode(ballot), ballot.objection is None
+        if not vote.and_begin:
+            return await self._barrier("end_loop", payload, vote.timeout, ok=ok)
+        timeout = or_none(vote.timeout)
+        return await self._round.end(
+            ok=ok, payload=payload, retry_unless_ok=True, timeout=timeout, on_timeout="exclude"
+        )
+
+    async def _barrier(
+        self, name: str, payload: bytes | None, timeout: float, *, ok: bool = True
+    ) -> Release:
+        return await self._client.barrier(
+            name, ok=ok, payload=payload, timeout=or_none(timeout), on_timeout="exclude"
+        )
+
+    @property
+    def _resumer(self) -> Resumer:
+        assert self._saver is not None, "only a worker with checkpoints claims or hears of one"
+        return self._saver.resumer
+
+    async def _find(self, task_ids: tuple[int, ...]) -> list[Endpoint]:
+        return [await self._directory.find(each) for each in task_ids]
+
+    async def _recheck(self, peers: list[Endpoint], timeout: float) -> dict[int, str]:
+        def notice() -> str | None:
+            return "preempted" if self._client.preemption_notice is not None else None
+
+        problems = await self._plane.ping(peers, timeout, notice, both_ways=True)
+        return {} if notice() else problems
+
+    async def _drop_out_quietly(self) -> None:
+        with suppress(CoordinationError):  # The error that `train` is raising says more.
+            await self._client.drop_out()

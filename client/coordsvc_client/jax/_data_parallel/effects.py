@@ -1,0 +1,234 @@
+"""What the machine asks of the driver.
+
+Each answer of the machine is some orders, to be done in turn, and one request, whose outcome is the
+next event.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from coordsvc_client.jax._checkpoint.policy import Unusable
+from coordsvc_client.jax._data_parallel.ballots import Ballot, Card, LinkReport
+
+
+@dataclass(frozen=True)
+class NextRound:
+    """Outcome: `RoundBegan`, `LoopEnded` or `TimedOut`."""
+
+
+@dataclass(frozen=True)
+class ExchangeCards:
+    """Outcome: `CardsExchanged`. This and the next two may also give `LeftOut` or `TimedOut`."""
+
+    card: Card | None
+    timeout: float
+
+
+@dataclass(frozen=True)
+class ExchangeReports:
+    """Outcome: `ReportsExchanged`."""
+
+    barrier: str
+    report: LinkReport
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Vote:
+    """Outcome: `Voted`. The driver adds to the ballot how this worker's saving stands."""
+
+    ballot: Ballot
+    step: int
+    """Where the members will be if the vote succeeds."""
+    and_begin: bool
+    """It also waits at the next begin_loop, with the next step, or this one if the vote fails."""
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Restore:
+    """Outcome: `Restored` or `RestoreFailed`."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class Dial:
+    """Makes the ring's link to the successor, if it is not there. Outcome: `LinksTried`."""
+
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Ping:
+    """Outcome: `LinksTried`."""
+
+    peers: tuple[int, ...]
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Recheck:
+    """From outside the round, tries both ways those peers that are still in it.
+
+    Outcome: `LinksTried`. A worker with a preemption notice tries none.
+    """
+
+    peers: tuple[int, ...]
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Outcome: `Copied` or `CopyFailed`."""
+
+    provider: int
+    timeout: float
+
+
+@dataclass(frozen=True)
+class RunStep:
+    """Outcome: `StepFinished` or `StepFailed`."""
+
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Finish:
+    """Training is over, and this worker holds the final state."""
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    """This worker leaves with an error. The job goes on."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class StopJob:
+    what: str
+    cause: str
+
+
+Request = (
+    NextRound
+    | ExchangeCards
+    | ExchangeReports
+    | Vote
+    | Restore
+    | Dial
+    | Ping
+    | Recheck
+    | Copy
+    | RunStep
+    | Finish
+    | GiveUp
+    | StopJob
+)
+
+
+@dataclass(frozen=True)
+class OpenRound:
+    """Drops the ring's links but for those with these tasks, and lets this round's callers in."""
+
+    kept: tuple[int, ...]
+    timeout: float
+
+
+@dataclass(frozen=True)
+class DropRing:
+    """Closes its links, which ends the neighbours' waits, and theirs in turn."""
+
+
+@dataclass(frozen=True)
+class OfferState:
+    """Lets this round's joiners copy it."""
+
+
+@dataclass(frozen=True)
+class Adopt:
+    """The state that the step has computed becomes this worker's."""
+
+
+@dataclass(frozen=True)
+class RepeatStep:
+    """The next begin_loop reports this step again."""
+
+
+@dataclass(frozen=True)
+class DropOut:
+    pass
+
+
+@dataclass(frozen=True)
+class ImposeOptions:
+    pass
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    """Raises if they are not the job's."""
+
+
+@dataclass(frozen=True)
+class PassOver:
+    """This checkpoint is not to be claimed again."""
+
+    step: int
+    verdict: Unusable
+
+
+@dataclass(frozen=True)
+class CountRetry:
+    """Stops the job if this is one too many."""
+
+    cause: str
+
+
+@dataclass(frozen=True)
+class ExemptNextRound:
+    """This round ran no step, so the next is no retry, even if every worker leaves."""
+
+
+@dataclass(frozen=True)
+class ConsiderSaving:
+    members: tuple[int, ...]
+    ballots: Mapping[int, Ballot]
+    last: bool
+
+
+@dataclass(frozen=True)
+class Pause:
+    seconds: float
+
+
+@dataclass(frozen=True)
+class ReportPace:
+    compute_seconds: float
+
+
+@dataclass(frozen=True)
+class Log:
+    text: str
+    warning: bool = True
+
+
+Order = (
+    OpenRound
+    | DropRing
+    | OfferState
+    | Adopt
+    | RepeatStep
+    | DropOut
+    | ImposeOptions
+    | CheckOptions
+    | PassOver
+    | CountRetry
+    | ExemptNextRound
+    | ConsiderSaving
+    | Pause
+    | ReportPace
+    | Log
+)
+Effects = tuple[*tuple[Order, ...], Request]

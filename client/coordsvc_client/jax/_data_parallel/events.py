@@ -1,0 +1,136 @@
+"""What the driver tells the machine. Each is the outcome of an effect."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from coordsvc_client import Release
+from coordsvc_client.jax._checkpoint.policy import Unusable
+from coordsvc_client.jax._data_parallel.ballots import Ballot, Card, LinkReport
+
+
+@dataclass(frozen=True)
+class RoundBegan:
+    """The fields of a `Round`, and `claimed`."""
+
+    number: int
+    step: int
+    members: tuple[int, ...]
+    rank: int
+    joined: tuple[int, ...]
+    departed: tuple[int, ...]
+    sources: tuple[int, ...]
+    preempted: tuple[int, ...]
+    claimed: int
+    """The latest checkpoint that this worker has offered to restore, or 0."""
+
+    @property
+    def cold(self) -> bool:
+        return len(self.joined) == len(self.members)
+
+    @property
+    def successor(self) -> int:
+        """The member that this one sends to in the ring."""
+        return self.members[(self.rank + 1) % len(self.members)]
+
+    @property
+    def predecessor(self) -> int:
+        return self.members[self.rank - 1]
+
+
+@dataclass(frozen=True)
+class LoopEnded:
+    """The job has reached its last step, and this worker is a source."""
+
+    claimed: int
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """A barrier says that this task is no longer in the round."""
+
+
+@dataclass(frozen=True)
+class TimedOut:
+    """At a barrier, with too few there to exclude the others."""
+
+    missing: tuple[int, ...]
+    message: str
+
+
+@dataclass(frozen=True)
+class Restored:
+    step: int
+
+
+@dataclass(frozen=True)
+class RestoreFailed:
+    verdict: Unusable
+
+
+@dataclass(frozen=True)
+class CardsExchanged:
+    release: Release
+    cards: Mapping[int, Card]
+
+
+@dataclass(frozen=True)
+class LinksTried:
+    problems: Mapping[int, str]
+    """By the peer that could not be reached."""
+
+
+@dataclass(frozen=True)
+class ReportsExchanged:
+    release: Release
+    reports: Mapping[int, LinkReport]
+
+
+@dataclass(frozen=True)
+class Copied:
+    pass
+
+
+@dataclass(frozen=True)
+class CopyFailed:
+    reason: str
+
+
+@dataclass(frozen=True)
+class StepFinished:
+    """The next state has been computed, and is yet to be voted on."""
+
+    compute_seconds: float
+
+
+@dataclass(frozen=True)
+class StepFailed:
+    reason: str
+    waited: float = 0.0
+    """In the ring, just before it gave up."""
+    sent: int | None = None
+    starved_at: int | None = None
+    """These two are as in a `Ballot`."""
+
+
+@dataclass(frozen=True)
+class Voted:
+    release: Release
+    ballots: Mapping[int, Ballot]
+
+
+Event = (
+    RoundBegan
+    | LoopEnded
+    | LeftOut
+    | TimedOut
+    | Restored
+    | RestoreFailed
+    | CardsExchanged
+    | LinksTried
+    | ReportsExchanged
+    | Copied
+    | CopyFailed
+    | StepFinished
+    | StepFailed
+    | Voted
+)

@@ -1,0 +1,70 @@
+"""Whom a joiner asks for the state, and when a worker that cannot join stops trying."""
+
+from collections.abc import Sequence
+
+_TRIES = 5
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
+_REMEDY = "check that workers can reach each other's data_host"
+
+
+def providers(joiner: int, sources: Sequence[int], joiners: Sequence[int]) -> list[int]:
+    """Whom to ask for the state, in order.
+
+    The first `len(sources)` joiners get a source each. Later ones ask earlier joiners too, so that
+    the holders double with each copy, and one source can start a large job.
+    """
+    turn = joiners.index(joiner)
+    holders = len(sources)
+    while holders * 2 <= len(sources) + turn:
+        holders *= 2
+    first = [*sources, *joiners][len(sources) + turn - holders]
+    offset = turn % len(sources)
+    return list(dict.fromkeys([first, *sources[offset:], *sources[:offset]]))
+
+
+class Setbacks:
+    """Counts a worker's failures to take part. Each `on_` says why it must give up, if it must."""
+
+    def __init__(self, patience: float) -> None:
+        """A worker that has trained waits `patience` seconds for its links to come back."""
+        self._patience = patience
+        self._has_trained = False
+        self._failed_copies = self._times_out = self._failed_rechecks = 0
+        self._out_since = 0.0
+
+    @property
+    def pause(self) -> float:
+        """Before the next check of its links."""
+        return min(_FIRST_PAUSE * 2.0 ** min(self._failed_rechecks, _TRIES), _LONGEST_PAUSE)
+
+    def on_commit(self) -> None:
+        self._has_trained, self._times_out = True, 0
+
+    def on_copy(self) -> None:
+        self._failed_copies = 0
+
+    def on_failed_copy(self, problem: str) -> str | None:
+        self._failed_copies += 1
+        return _failed_in_a_row(problem) if self._failed_copies >= _TRIES else None
+
+    def on_giving_way(self, problem: str, now: float) -> str | None:
+        """Each time costs the others a retry, so there are only a few between two commits."""
+        self._times_out += 1
+        self._failed_rechecks, self._out_since = 0, now
+        return _failed_in_a_row(problem) if self._times_out >= _TRIES else None
+
+    def on_failed_recheck(self, problem: str, now: float) -> str | None:
+        self._failed_rechecks += 1
+        if self._failed_rechecks < _TRIES:
+            return None
+        if not self._has_trained:
+            return _failed_in_a_row(problem)  # More likely its set-up is wrong than the network.
+        if (waited := now - self._out_since) < self._patience:
+            return None
+        return f"this worker has been cut off for {waited:.0f} s ({problem}); {_REMEDY}"
+
+
+def _failed_in_a_row(problem: str) -> str:
+    return (
+        f"this worker has failed {_TRIES} times in a row to join the others ({problem}); {_REMEDY}"
+    )

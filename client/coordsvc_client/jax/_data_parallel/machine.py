@@ -1,0 +1,354 @@
+"""Every decision that a worker makes in the rounds of `train`. It does no I/O, and has no clock.
+
+begin_loop
+exchange_addresses   after a change of members or a failed step
+connect_ring         the same; joiners then copy the state
+check_links          if a call for the ring failed; those at fault then give way
+step_fn
+end_loop             the vote: the new state is adopted if all are there and none objects
+"""
+
+from dataclasses import replace
+from enum import Enum, auto
+from typing import assert_never
+
+from coordsvc_client import Release
+from coordsvc_client.jax._checkpoint.policy import Unusable
+from coordsvc_client.jax._data_parallel import effects as do
+from coordsvc_client.jax._data_parallel import events as on
+from coordsvc_client.jax._data_parallel import link_faults
+from coordsvc_client.jax._data_parallel.ballots import Ballot, Card, LinkReport
+from coordsvc_client.jax._data_parallel.effects import Effects
+from coordsvc_client.jax._data_parallel.joining import Setbacks, providers
+from coordsvc_client.jax._data_parallel.options import Options
+from coordsvc_client.jax._data_parallel.retries import why_aborted
+
+# After a timeout in the ring, the healthy members need this long to reach the barrier.
+_TIME_TO_ARRIVE = 5.0
+_PACE_INTERVAL = 2.0
+
+
+class Phase(Enum):
+    BETWEEN_ROUNDS = auto()
+    MEETING = auto()
+    CONNECTING = auto()
+    CHECKING_LINKS = auto()
+    FETCHING_STATE = auto()
+    STEPPING = auto()
+    GIVING_WAY = auto()
+    ENDING = auto()
+
+
+class Member:
+    """Begins with `NextRound`. Each event is the outcome of the request that it returned last."""
+
+    def __init__(self, task_id: int, step: int, options: Options) -> None:
+        self.step = step
+        """Of the state that this worker holds."""
+        self.phase = Phase.BETWEEN_ROUNDS
+        self._me = task_id
+        self._options = options
+        self._setbacks = Setbacks(options.step_timeout)
+        self._request: do.Request = do.NextRound()
+        self._timeouts = 0
+        """Of that request."""
+        self._now = self._next_pace = 0.0
+        # Since the last commit:
+        self._ring_is_whole = False
+        self._warming_up = False
+        """A member has joined, and may have to compile."""
+        self._abort_cause: str | None = None
+        self._pause = 0.0
+        self._strikes = 0
+        # In this round:
+        self._round: on.RoundBegan
+        self._began = 0.0
+        self._holders: list[int] = []
+        """Those that hold the round's state, or can restore it."""
+        self._providers: list[int] = []
+        """Those that this worker has yet to ask for it."""
+        self._broken: str | None = None
+        """Why no step can be run."""
+
+    def handle(self, event: on.Event, now: float) -> Effects:
+        self._now = now
+        if not isinstance(event, on.TimedOut):
+            self._timeouts = 0
+        effects = self._dispatch(event)
+        self._request = effects[-1]
+        return effects
+
+    def _dispatch(self, event: on.Event) -> Effects:
+        match event:
+            case on.RoundBegan():
+                return self._on_round(event)
+            case on.StepFinished():
+                return self._on_step_finished(event)
+            case on.Voted():
+                return self._on_vote(event)
+            case on.StepFailed():
+                return do.DropRing(), self._object(event)
+            case on.CardsExchanged():
+                return self._on_cards(event)
+            case on.LinksTried():
+                return self._on_links_tried(event)
+            case on.ReportsExchanged():
+                return self._on_reports(event)
+            case on.Restored() | on.RestoreFailed():
+                return self._on_restore(event)
+            case on.Copied():
+                self.step = self._round.step
+                self._setbacks.on_copy()
+                return self._attempt(do.OfferState())
+            case on.CopyFailed():
+                return self._on_copy_failed(event)
+            case on.LeftOut():
+                return self._next_round(self._drop_ring())
+            case on.TimedOut():
+                return self._on_timeout(event)
+            case on.LoopEnded():
+                # The loop ends at once for a source that has claimed a checkpoint of the last step.
+                self.phase = Phase.ENDING
+                done = self.step >= self._options.steps
+                return (do.Finish() if done else do.Restore(event.claimed),)
+        assert_never(event)
+
+    # Forming a round
+
+    def _on_round(self, rnd: on.RoundBegan) -> Effects:
+        self._round, self._began, self._broken = rnd, self._now, None
+        self._warming_up |= bool(rnd.joined)
+        if self._ring_is_whole and not rnd.joined and not rnd.departed:
+            return self._attempt()
+        self.phase = Phase.MEETING
+        # A link can stay if both its ends have been through the last commit.
+        stayed = self._ring_is_whole and self._me not in rnd.joined
+        kept = tuple(x for x in (rnd.successor, rnd.predecessor) if stayed and x not in rnd.joined)
+        opening = do.OpenRound(kept, self._timeout)
+        if not (rnd.cold and self._me in rnd.sources):
+            return opening, self._introduce()
+        if self.step == rnd.step:
+            return opening, do.ImposeOptions(), self._introduce()
+        return opening, do.ImposeOptions(), do.Restore(rnd.step)
+
+    def _introduce(self, unusable: Unusable | None = None) -> do.ExchangeCards:
+        card = Card(step=max(self.step, self._round.claimed), unusable=unusable)
+        joins = self._me in self._round.joined
+        return do.ExchangeCards(card if joins else None, self._with_slack(self._timeout))
+
+    def _on_cards(self, event: on.CardsExchanged) -> Effects:
+        rnd, present = self._round, set(event.release.members)
+        self._holders = [each for each in rnd.sources if each in present]
+        if not self._holders:
+            return self._leave_round()
+        first = self._holders[0]
+        orders: list[do.Order] = [] if self._me in rnd.sources else [do.CheckOptions()]
+        if verdict := event.cards.get(first, Card()).unusable:
+            return self._leave_round(*orders, do.PassOver(rnd.step, verdict))
+        cause = "every worker dropped out" if rnd.cold and rnd.number > 1 else self._abort_cause
+        if first == self._me and cause and not rnd.preempted:
+            orders.append(do.CountRetry(cause))
+        if rnd.cold:
+            peers = (each for each, card in event.cards.items() if card.step == rnd.step)
+            self._holders += [each for each in peers if each != first]
+        if self._note_departures(event.release):
+            return self._fetch_state(present, *orders)
+        self.phase = Phase.CONNECTING
+        return *orders, do.Dial(self._timeout)
+
+    def _on_links_tried(self, event: on.LinksTried) -> Effects:
+        problem = next(iter(event.problems.values()), "")
+        if self.phase is Phase.GIVING_WAY:
+            return self._on_recheck(event, problem)
+        # Without connect_ring, a member whose predecessor could not call would wait in vain.
+        barrier = "connect_ring" if self.phase is Phase.CONNECTING else "check_links"
+        report = LinkReport(tuple(event.problems), problem[:1000])
+        return (do.ExchangeReports(barrier, report, self._with_slack(self._timeout)),)
+
+    def _on_reports(self, event: on.ReportsExchanged) -> Effects:
+        rnd, present = self._round, set(event.release.members)
+        if self._note_departures(event.release) or not event.reports:
+            return self._fetch_state(present)
+        if self.phase is Phase.CONNECTING:
+            caller, report = min(event.reports.items())
+            self._broken = f"task {caller} could not call the next: {report.problem}"
+            self.phase = Phase.CHECKING_LINKS
+            return (do.Ping(link_faults.peers_to_ping(rnd.members, rnd.rank), self._timeout),)
+        unreachable = {each: report.unreachable for each, report in event.reports.items()}
+        leaving = link_faults.who_gives_way(rnd.members, unreachable, self._holders)
+        if (peers := leaving.get(self._me)) is None:
+            return self._fetch_state(present - leaving.keys())
+        caller = next(
+            each
+            for each in (self._me, *peers)
+            if each in unreachable and self._me in (each, *unreachable[each])
+        )
+        return self._give_way(peers, f"task {caller} says: {event.reports[caller].problem}")
+
+    def _note_departures(self, release: Release) -> bool:
+        if release.departed:
+            self._broken = f"task {release.departed[0]} has dropped out"
+        return bool(release.departed)
+
+    # Getting the state. A joiner does so even if the step is lost, since from the next round on
+    # it counts as a source.
+
+    def _fetch_state(self, present: set[int], *orders: do.Order) -> Effects:
+        rnd = self._round
+        self.phase = Phase.FETCHING_STATE
+        sources = [each for each in rnd.sources if each in present]
+        # If a cold job's source has gone, one that claimed the same step stands in.
+        sources = sources or [each for each in self._holders if each in present][:1]
+        if not sources:
+            return self._leave_round(*orders)
+        if self._me not in sources:
+            joiners = [each for each in rnd.joined if each in present and each not in sources]
+            self._providers = providers(self._me, sources, joiners)
+            return *orders, do.Copy(self._providers.pop(0), self._timeout)
+        if self.step != rnd.step:
+            return *orders, do.Restore(rnd.step)
+        return self._attempt(*orders, do.OfferState())
+
+    def _on_copy_failed(self, event: on.CopyFailed) -> Effects:
+        assert isinstance(self._request, do.Copy)
+        step, provider = self._round.step, self._request.provider
+        note = do.Log(f"could not copy step {step} from task {provider}: {event.reason}")
+        if self._providers:
+            return note, do.Copy(self._providers.pop(0), self._timeout)
+        if last_word := self._setbacks.on_failed_copy(event.reason):
+            return note, do.GiveUp(last_word)
+        return self._leave_round(note)
+
+    def _on_restore(self, event: on.Restored | on.RestoreFailed) -> Effects:
+        if isinstance(event, on.Restored):
+            self.step = event.step
+        if self.phase is Phase.MEETING:
+            return (self._introduce(None if isinstance(event, on.Restored) else event.verdict),)
+        if isinstance(event, on.RestoreFailed):
+            return self._leave_round()
+        return (do.Finish(),) if self.phase is Phase.ENDING else self._attempt(do.OfferState())
+
+    # The step and its vote
+
+    def _attempt(self, *orders: do.Order) -> Effects:
+        self.phase = Phase.STEPPING
+        if self._round.preempted:
+            # The preempted save and leave now, since a whole step might outlast their notice.
+            return *orders, self._vote(Ballot(), self.step, self._timeout)
+        if self._broken is not None:
+            return *orders, self._object(on.StepFailed(self._broken))
+        return *orders, do.RunStep(self._timeout)
+
+    def _on_step_finished(self, event: on.StepFinished) -> Effects:
+        vote = self._vote(Ballot(), self.step + 1, self._timeout)
+        if self._warming_up or self._now < self._next_pace:
+            return (vote,)
+        # The coordinator cannot see who is slow, as all wait for that one in the ring.
+        self._next_pace = self._now + _PACE_INTERVAL
+        return do.ReportPace(event.compute_seconds), vote
+
+    def _object(self, failure: on.StepFailed) -> do.Vote:
+        ballot = Ballot(
+            objection=failure.reason[:1000],
+            sent=failure.sent,
+            starved_at=failure.starved_at,
+        )
+        return self._vote(ballot, self.step, max(0.0, self._timeout - failure.waited))
+
+    def _vote(self, ballot: Ballot, step: int, timeout: float) -> do.Vote:
+        # In the other cases there is work to do between the vote and the next round.
+        and_begin = self.step < step < self._options.steps and not self._strikes
+        ballot = replace(ballot, strikes=self._strikes) if self._strikes else ballot
+        return do.Vote(ballot, step, and_begin, self._with_slack(timeout))
+
+    def _on_vote(self, event: on.Voted) -> Effects:
+        assert isinstance(self._request, do.Vote)
+        rnd, release = self._round, event.release
+        if release.ok and not rnd.preempted:
+            self.step += 1
+            self._ring_is_whole, self._warming_up = True, False
+            self._abort_cause, self._pause, self._strikes = None, 0.0, 0
+            self._setbacks.on_commit()
+            last = self.step >= self._options.steps
+            saving = do.ConsiderSaving(release.members, event.ballots, last)
+            return self._next_round(do.Adopt(), saving)
+        orders: list[do.Order] = [self._drop_ring()]
+        if not self._request.and_begin:
+            orders.append(do.RepeatStep())
+        if not rnd.preempted:
+            return self._on_abort(event, orders)
+        if release.leader == self._me:
+            orders.append(do.ExemptNextRound())
+        return self._next_round(*orders, do.ConsiderSaving(release.members, event.ballots, False))
+
+    def _on_abort(self, event: on.Voted, orders: list[do.Order]) -> Effects:
+        rnd, release, step_timeout = self._round, event.release, self._options.step_timeout
+        overdue = self._now - self._began > step_timeout
+        self._abort_cause = why_aborted(release, event.ballots, overdue=overdue)
+        text = f"step {rnd.step} will be tried again, as {self._abort_cause}"
+        orders.append(do.Log(text, warning=release.leader == self._me))
+        if release.departed:
+            return self._next_round(*orders)
+        lossy = link_faults.lossy_links(rnd.members, event.ballots)
+        self._strikes += any(self._me in link for link in lossy)
+        if peers := link_faults.repeat_offenders(lossy, event.ballots).get(self._me):
+            return self._give_way(peers, f"its link with task {peers[0]} loses data", *orders)
+        # A brief fault in the network must not use up all the retries in a moment.
+        pause, self._pause = self._pause, min(self._pause * 2 or 0.05, 2.0, step_timeout / 2)
+        return self._next_round(*orders, do.Pause(pause))
+
+    # Leaving a round
+
+    def _give_way(self, peers: list[int], problem: str, *orders: do.Order) -> Effects:
+        """It stays out until its links work, so that the others lose no more steps to them."""
+        if last_word := self._setbacks.on_giving_way(problem, self._now):
+            return *orders, do.GiveUp(last_word)
+        self.phase = Phase.GIVING_WAY
+        text = f"task {self._me} gives way until it and the others can reach each other ({problem})"
+        orders += (do.Log(text), self._drop_ring(), do.DropOut(), do.Pause(self._setbacks.pause))
+        # The peer may need a whole timeout to find that it cannot call back.
+        return *orders, do.Recheck(tuple(peers), 2 * self._options.step_timeout)
+
+    def _on_recheck(self, event: on.LinksTried, problem: str) -> Effects:
+        if not event.problems:
+            return self._next_round()
+        if last_word := self._setbacks.on_failed_recheck(problem, self._now):
+            return (do.GiveUp(last_word),)
+        assert isinstance(self._request, do.Recheck)
+        return do.Pause(self._setbacks.pause), self._request
+
+    def _leave_round(self, *orders: do.Order) -> Effects:
+        """Without the round's state it must not stay, or it would be a source in the next."""
+        return self._next_round(*orders, self._drop_ring(), do.DropOut())
+
+    def _next_round(self, *orders: do.Order) -> Effects:
+        self.phase = Phase.BETWEEN_ROUNDS
+        return *orders, do.NextRound()
+
+    def _drop_ring(self) -> do.DropRing:
+        self._ring_is_whole = False
+        return do.DropRing()
+
+    # Timeouts
+
+    def _on_timeout(self, event: on.TimedOut) -> Effects:
+        """A minority may not exclude the rest, so it can only wait again."""
+        again = self._request
+        if isinstance(again, do.ExchangeCards | do.ExchangeReports | do.Vote):
+            again = replace(again, timeout=self._options.step_timeout)
+        if self._me in event.missing:
+            return (again,)  # News of a timeout that this worker caused.
+        self._timeouts += 1
+        note = do.Log(f"most of the workers are late: {event.message}")
+        if self._timeouts <= self._options.max_retries:
+            return note, again
+        what = "a step has timed out again and again"
+        return note, do.StopJob(what, "most of the workers are stuck")
+
+    @property
+    def _timeout(self) -> float:
+        options = self._options
+        return options.first_step_timeout if self._warming_up else options.step_timeout
+
+    def _with_slack(self, timeout: float) -> float:
+        return timeout + min(_TIME_TO_ARRIVE, self._options.step_timeout)
