@@ -297,7 +297,8 @@ class Worker(Process):
 
     def on_frame(self, stream, frame):
         if stream is self.stream:
-            self.session.receive(*frame.call_ids, frame.body, frame.mark)
+            for call_id in frame.call_ids:
+                self.session.receive(call_id, frame.body, frame.mark)
             if self.session.connected:
                 self._outage = None
 

@@ -1,0 +1,177 @@
+"""One seeded run of `train`: its real machine, driver and saver, against the real core and client.
+
+To replay a seed and read both logs: python -m tests.simulation.training.run SEED [KIND]
+"""
+
+import logging
+import sys
+
+from coordsvc_client import CoordinationError, JobFinished, Preempted, Superseded
+from coordsvc_client.jax import CheckpointError
+from coordsvc_client.jax._checkpoint.saver import Saver
+from coordsvc_client.jax._data_parallel.driver import Driver
+from coordsvc_client.jax._data_parallel.options import Options
+from tests.simulation.run import FAULTS, Run
+from tests.simulation.training.host import Executor, Storage
+from tests.simulation.training.plane import Network, Plane, weights_without_faults
+
+MANNERS = ("refuses", "stalls", "loses")
+TRAINING_FAULTS = (*FAULTS, "preempt all", "fail a save", "break links")
+_SAVE_TIMEOUT = 20.0
+
+
+class TrainingRun(Run):
+    """Every kind of fault, for a while. The job must end with the weights of a run with none."""
+
+    max_retries = 10**6
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        chance = self.random
+        self.steps = chance.randint(3, 10)
+        self.faulty_until = self.steps * chance.uniform(1, 4)
+        self.cluster.relays.clear()
+        self.kinds = chance.sample(TRAINING_FAULTS, chance.randint(1, len(TRAINING_FAULTS)))
+        self.kinds += ["break links"] * chance.randrange(4)
+        self.step_timeout = chance.choice([4.0, 15.0])
+        self.save_every = chance.choice([None, 1, 2, 4])
+        self.network, self.storage = Network(), Storage()
+        self.finals = []
+        self.attempts = []
+        """The round of each call of the step function."""
+
+    @property
+    def expected(self):
+        return weights_without_faults(self.steps)
+
+    async def main(self, worker):
+        restart = True
+        try:
+            async with worker as client:
+                self.finals.append((await self.driver(worker, client).run()).tree())
+                self.on_return()
+            restart = False
+        except JobFinished:
+            restart = False
+        except (Superseded, Preempted, CheckpointError):
+            pass
+        except Exception as error:
+            gave_up = type(error) is CoordinationError and "data_host" in str(error)
+            if not gave_up:
+                self.problems.append(f"task {worker.task_id}: {error!r}")
+                restart = False
+        self.end(worker, restart)
+
+    def driver(self, worker, client):
+        timeouts = (self.step_timeout, 2 * self.step_timeout)
+        options = Options(self.steps, 0, self.save_every, *timeouts, self.max_retries)
+        executor, saver = Executor(worker, self.problems), None
+        if self.save_every:
+            saver = Saver(client, self.storage, self.save_every, _SAVE_TIMEOUT, executor)
+        return Driver(client, options, executor, Plane(worker, self.network, self.on_step), saver)
+
+    def on_step(self, plane):
+        self.attempts.append(rnd := plane.round)
+        if plane.state.tree() != self.expected[rnd.step]:
+            self.problems.append(f"task {plane.task_id} ran step {rnd.step} on the wrong weights")
+
+    def on_return(self):
+        if self.save_every and self.steps not in self.storage.complete:
+            self.problems.append("train returned without the final checkpoint")
+
+    def check_the_program(self):
+        expected = self.expected
+        if set(self.finals) != {expected[-1]}:
+            self.problems.append(f"the final weights are {self.finals}, not {expected[-1]}")
+        for step, weights in self.storage.ever_saved:
+            if weights != expected[step]:
+                self.problems.append(f"the checkpoint of step {step} has the wrong weights")
+
+    def preempt_all(self, victim, alive, seconds):
+        for each in alive:
+            self.preempt(each, alive, seconds)
+
+    def fail_a_save(self, victim, alive, seconds):
+        self.storage.doomed_saves.append(lambda: self.fired.update(["fail a save"]))
+        return False  # It has not fired yet.
+
+    def break_links(self, victim, alive, seconds):
+        if self.num_tasks == 1:
+            return False
+        pairs, _ = self.some_links(victim.task_id)
+        self.network.faults.append(fault := (self.random.choice(MANNERS), pairs))
+        self.cluster.clock.after(3 * seconds, lambda: self.network.faults.remove(fault))
+        return True
+
+    def some_links(self, task):
+        """Callers and callees, and the fewest tasks without which none of those links is left."""
+        others = [each for each in range(self.num_tasks) if each != task]
+        peer, side = self.random.choice(others), range(self.random.randint(1, len(others)))
+        across = {(a, b) for a in side for b in range(self.num_tasks) if b not in side}
+        to, from_ = {(each, task) for each in others}, {(task, each) for each in others}
+        return self.random.choice(
+            [
+                ({(task, peer)}, 1),
+                ({(task, peer), (peer, task)}, 1),
+                (to, 1),
+                (from_, 1),
+                (to | from_, 1),
+                (across | {(b, a) for a, b in across}, min(len(side), self.num_tasks - len(side))),
+            ]
+        )
+
+
+class BadLinksRun(TrainingRun):
+    """Some links fail for good. The rest must finish, within `train`'s default of retries."""
+
+    max_retries = 20
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.num_tasks, self.min_tasks = self.random.choice([2, 3, 4, 5, 8, 12]), 1
+        self.fault_count, self.steps = 0, self.steps + 3
+        pairs, self.fewest = self.some_links(self.random.randrange(self.num_tasks))
+        self.manner = self.random.choice(MANNERS if self.fewest == 1 else MANNERS[:2])
+        # Pings do not show such loss, so the first to give way may be the bad worker's neighbour.
+        self.fewest += self.manner == "loses" and len(pairs) > 2
+        began = self.random.choice([0, 3 * self.random.random()])
+        self.cluster.clock.at(began, lambda: self.network.faults.append((self.manner, pairs)))
+
+    def check_the_program(self):
+        super().check_the_program()
+        fewest_members = min(len(each.members) for each in self.attempts)
+        if fewest_members < self.num_tasks - self.fewest:
+            self.problems.append(
+                f"a step ran with {fewest_members} of {self.num_tasks} tasks, "
+                f"where {self.fewest} had to give way"
+            )
+
+
+class PreemptionsRun(TrainingRun):
+    """With checkpoints, notices alone make no step run twice."""
+
+    max_retries = 20
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.kinds, self.save_every = ["preempt", "preempt all"], self.save_every or 100
+        self.step_timeout = 15.0
+
+    def check_the_program(self):
+        super().check_the_program()
+        steps = list({each.number: each.step for each in self.attempts}.values())
+        if steps != sorted(steps):
+            self.problems.append(f"a preemption lost a step: {steps}")
+
+
+KINDS = {"mixed": TrainingRun, "bad-links": BadLinksRun, "preemptions": PreemptionsRun}
+
+if __name__ == "__main__":
+    run = KINDS[(*sys.argv[2:], "mixed")[0]](int(sys.argv[1]))
+    logging.basicConfig(stream=sys.stdout, format="%(message)s")
+    found = run.play()
+    print(f"{run.num_tasks} tasks (min {run.min_tasks}), {run.steps} steps")
+    print(f"faults {dict(run.fired)}, on links {run.network.faults}")
+    print(*(f"{each.time:8.2f} {each.text}" for each in run.cluster.history.events), sep="\n")
+    print(*(f"{name}: {found[name]}" for name in found), sep="\n")
+    sys.exit(bool(found))

@@ -1,0 +1,114 @@
+"""A simulator that finds nothing proves nothing, so it must catch each of these."""
+
+import logging
+from dataclasses import replace
+
+import pytest
+
+pytest.importorskip("jax")
+from coordsvc_client.jax._checkpoint.policy import SavePolicy
+from coordsvc_client.jax._checkpoint.saver import Saver
+from coordsvc_client.jax._data_parallel import effects as do
+from coordsvc_client.jax._data_parallel import events as on
+from coordsvc_client.jax._data_parallel import link_faults
+from coordsvc_client.jax._data_parallel.machine import Member
+from tests.simulation.training.run import KINDS
+
+
+def wrap(monkeypatch, owner, name, wrapper):
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kw: wrapper(original, *args, **kw))
+
+
+def omit(monkeypatch, kind):
+    def handle(original, *arguments):
+        return tuple(each for each in original(*arguments) if not isinstance(each, kind))
+
+    wrap(monkeypatch, Member, "handle", handle)
+
+
+def a_member_commits_although_another_objects(monkeypatch):
+    def on_vote(original, member, event):
+        if member._request.ballot.objection is None:
+            event = replace(event, release=replace(event.release, objected=(), departed=()))
+        return original(member, event)
+
+    wrap(monkeypatch, Member, "_on_vote", on_vote)
+
+
+def a_failed_step_is_not_run_again(monkeypatch):
+    omit(monkeypatch, do.RepeatStep)
+
+
+def a_failed_copy_counts_as_one(monkeypatch):
+    def handle(original, member, event, now):
+        return original(member, on.Copied() if isinstance(event, on.CopyFailed) else event, now)
+
+    wrap(monkeypatch, Member, "handle", handle)
+
+
+def links_are_kept_after_a_failed_step(monkeypatch):
+    omit(monkeypatch, do.DropRing)
+    monkeypatch.setattr(Member, "_drop_ring", lambda member: do.DropRing())
+
+
+def a_source_does_not_restore_what_it_claimed(monkeypatch):
+    def on_round(original, member, rnd):
+        member.step = rnd.step if rnd.cold and member._me in rnd.sources else member.step
+        return original(member, rnd)
+
+    wrap(monkeypatch, Member, "_on_round", on_round)
+
+
+def a_failed_save_counts_as_complete(monkeypatch):
+    def on_release(original, policy, step, writer, release):
+        return original(policy, step, writer, replace(release, objected=()))
+
+    wrap(monkeypatch, SavePolicy, "on_release", on_release)
+
+
+def nobody_saves_at_a_preemption(monkeypatch):
+    def plan(original, policy, step, members, statuses, preempted, **options):
+        return original(policy, step, members, statuses, (), **options)
+
+    async def save_alone(original, saver, state, patiently=False):
+        return await original(saver, state, patiently=True) if patiently else None
+
+    wrap(monkeypatch, SavePolicy, "plan", plan)
+    wrap(monkeypatch, Saver, "save_alone", save_alone)
+
+
+def nobody_gives_way_to_a_cut_link(monkeypatch):
+    monkeypatch.setattr(link_faults, "who_gives_way", lambda *_: {})
+
+
+def nobody_gives_way_to_a_lossy_link(monkeypatch):
+    monkeypatch.setattr(link_faults, "repeat_offenders", lambda *_: {})
+
+
+def whoever_cannot_be_called_gives_way(monkeypatch):
+    def who_gives_way(members, unreachable, holders):
+        return {peer: [caller] for caller, peers in unreachable.items() for peer in peers}
+
+    monkeypatch.setattr(link_faults, "who_gives_way", who_gives_way)
+
+
+@pytest.mark.parametrize(
+    ("plant", "kind", "complaint"),
+    [
+        (a_member_commits_although_another_objects, "mixed", "disagree on the step"),
+        (a_failed_step_is_not_run_again, "mixed", "disagree on the step"),
+        (a_failed_copy_counts_as_one, "mixed", "on the wrong weights"),
+        (links_are_kept_after_a_failed_step, "mixed", "on the wrong weights"),
+        (a_source_does_not_restore_what_it_claimed, "mixed", "on the wrong weights"),
+        (a_failed_save_counts_as_complete, "mixed", "without the final checkpoint"),
+        (nobody_saves_at_a_preemption, "preemptions", "a preemption lost a step"),
+        (nobody_gives_way_to_a_cut_link, "bad-links", "has failed again and again"),
+        (nobody_gives_way_to_a_lossy_link, "bad-links", "has failed again and again"),
+        (whoever_cannot_be_called_gives_way, "bad-links", "had to give way"),
+    ],
+)
+def test_the_simulator_catches(monkeypatch, caplog, plant, kind, complaint):
+    caplog.set_level(logging.ERROR, "coordsvc_client")
+    plant(monkeypatch)
+    assert any(complaint in str(KINDS[kind](seed).play()) for seed in range(300))

@@ -1,0 +1,55 @@
+"""`train` under random faults. COORDSVC_TRAIN_SEEDS sets the number of runs of each kind."""
+
+import logging
+import os
+from collections import Counter
+
+import pytest
+
+pytest.importorskip("jax")
+from tests.simulation.training.run import KINDS, MANNERS, TRAINING_FAULTS, TrainingRun
+
+SEEDS = int(os.environ.get("COORDSVC_TRAIN_SEEDS", "0"))
+
+
+@pytest.fixture(autouse=True)
+def no_warnings(caplog):
+    caplog.set_level(logging.ERROR, "coordsvc_client")
+
+
+def play(kind, seeds):
+    """How often each fault fired, each kind of bad link got in the way, and a job rolled back."""
+    happened = Counter()
+    for seed in seeds:
+        run = KINDS[kind](seed)
+        assert run.play() == {}, f"replay: python -m tests.simulation.training.run {seed} {kind}"
+        happened += run.fired + run.network.met
+        happened.update(each.event for each in run.cluster.history.events)
+    return happened
+
+
+def test_the_final_weights_are_those_of_a_run_with_no_fault():
+    assert {*TRAINING_FAULTS, *MANNERS, "rolled_back"} <= play("mixed", range(120)).keys()
+
+
+def test_the_fewest_workers_give_way_to_bad_links_and_the_rest_finish():
+    assert {*MANNERS, "dropped_out"} <= play("bad-links", range(50)).keys()
+
+
+def test_preemptions_lose_no_step():
+    assert {"preempt", "preempt all"} <= play("preemptions", range(40)).keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(250, 250 + (SEEDS or 1000), 250))
+@pytest.mark.parametrize("kind", KINDS)
+def test_more_seeds(kind, first):
+    assert play(kind, range(first, first + 250))
+
+
+def test_a_seed_replays_exactly():
+    first, second = TrainingRun(7), TrainingRun(7)
+    first.play()
+    second.play()
+    assert (first.cluster.log, first.attempts) == (second.cluster.log, second.attempts)
+    assert first.fired
