@@ -83,8 +83,8 @@ class Run:
         for _ in range(self.fault_count):
             clock.at(self.random.uniform(0, self.faulty_until), self.inject)
         end = self.faulty_until + TIME_TO_RECOVER + self.steps * STEP_SECONDS * 5
-        while self.running and clock.now < end:
-            clock.run_until(clock.now + (sample_memory_every or end), lambda: not self.running)
+        while not self.is_over() and clock.now < end:
+            clock.run_until(clock.now + (sample_memory_every or end), self.is_over)
             if sample_memory_every and cluster.core is not None:
                 cluster.history.memory.append(cluster.coordinator_size())
         clock.run_until(max(clock.now, self.faulty_until) + 4 * HEARTBEAT_TIMEOUT)
@@ -100,6 +100,9 @@ class Run:
         found = violations(cluster.history)
         cluster.close()
         return found | ({"the program": self.problems} if self.problems else {})
+
+    def is_over(self):
+        return not self.running
 
     def check_the_program(self):
         if self.cluster.history.job_state == "finished" and self.saved != self.steps:

@@ -1,4 +1,4 @@
-"""Faults at random moments, many a second. COORDSVC_TRAIN_SEEDS sets the number of runs."""
+"""Faults at random moments, many a second. COORDSVC_TRAIN_RUNS sets the number of runs."""
 
 import asyncio
 import os
@@ -16,7 +16,7 @@ from tests.integration.training.team import ZERO, count_shards, counted
 STEPS, FAULTS = 60, 30
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("COORDSVC_TRAIN_SEEDS", "4"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("COORDSVC_TRAIN_RUNS", "4"))))
 async def test_every_step_sees_the_right_state(team, tmp_path, seed):
     dice = random.Random(seed)
     size = dice.randint(2, 4)

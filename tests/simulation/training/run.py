@@ -75,6 +75,9 @@ class TrainingRun(Run):
         if plane.state.tree() != self.expected[rnd.step]:
             self.problems.append(f"task {plane.task_id} ran step {rnd.step} on the wrong weights")
 
+    def is_over(self):
+        return not self.running or bool(self.problems)
+
     def on_return(self):
         if self.save_every and self.steps not in self.storage.complete:
             self.problems.append("train returned without the final checkpoint")
@@ -139,7 +142,7 @@ class BadLinksRun(TrainingRun):
 
     def check_the_program(self):
         super().check_the_program()
-        fewest_members = min(len(each.members) for each in self.attempts)
+        fewest_members = min((len(each.members) for each in self.attempts), default=0)
         if fewest_members < self.num_tasks - self.fewest:
             self.problems.append(
                 f"a step ran with {fewest_members} of {self.num_tasks} tasks, "
