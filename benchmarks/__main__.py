@@ -24,6 +24,7 @@ from benchmarks.sections import (
     stall,
     step_round,
     store,
+    training,
 )
 from benchmarks.settings import Settings, progress
 from benchmarks.systems import SYSTEMS
@@ -39,6 +40,11 @@ SECTIONS: dict[str, Callable[[Settings], Iterator[Row]]] = {
     "growth": growth.measure,
     "scale": scale.measure,
     "import": imports.measure,
+    "step": training.step_cost,
+    "sum": training.large_sums,
+    "leaves": training.many_leaves,
+    "copy": training.copies,
+    "abort": training.aborts,
 }
 
 

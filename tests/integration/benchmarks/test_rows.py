@@ -9,13 +9,12 @@ import pytest
 from benchmarks.processes import ROOT, Failed, Processes, is_running
 from benchmarks.results import Row
 from benchmarks.rounds import Arrangement, Job
-from benchmarks.sections import barrier, growth, step_round
+from benchmarks.sections import barrier, growth, step_round, training
 from benchmarks.settings import Settings
 from benchmarks.strikes import Strike, trial
 from benchmarks.systems import ASYNC, BLOCKING, DRIVER, Workload
 from benchmarks.turns import Turn, take_turns
 from tests.support.harness import PATIENCE, eventually
-from tests.support.marks import slow
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 
@@ -60,6 +59,15 @@ def test_a_kill_under_the_launcher():
         assert started.stall() > 0
 
 
+@pytest.mark.jax
+@pytest.mark.slow
+@pytest.mark.parametrize("section", [training.step_cost, training.copies, training.aborts])
+def test_the_rows_of_training(section, tmp_path):
+    rows = list(section(Settings(tmp_path, quick=True)))
+    assert [row.failure for row in rows if not row.samples] == []
+    assert rows[0].verdict in ("met", "MISS")
+
+
 def test_a_crash_becomes_a_row_and_ends_the_other_processes(tmp_path):
     bystanders = []
 
@@ -95,7 +103,7 @@ def test_nothing_outlives_a_benchmark_that_is_killed():
         eventually(lambda: not is_running(pid))
 
 
-@pytest.mark.parametrize("module", ["failover", "memory", *slow("training")])
+@pytest.mark.parametrize("module", ["failover", "memory"])
 def test_a_mistyped_argument_is_refused(module):
     command = [sys.executable, "-m", f"benchmarks.{module}", "oops"]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE)

@@ -13,7 +13,6 @@ from coordsvc_client.jax._data_parallel import events as on
 from coordsvc_client.jax._data_parallel import link_faults
 from coordsvc_client.jax._data_parallel.machine import Member
 from tests.simulation.training.run import KINDS
-from tests.support.marks import slow
 
 
 def wrap(monkeypatch, owner, name, wrapper):
@@ -97,9 +96,16 @@ def whoever_cannot_be_called_gives_way(monkeypatch):
 @pytest.mark.parametrize(
     ("plant", "kind", "complaint"),
     [
-        *slow((a_member_commits_although_another_objects, "mixed", "disagree on the step")),
+        pytest.param(
+            a_member_commits_although_another_objects,
+            "mixed",
+            "disagree on the step",
+            marks=pytest.mark.slow,
+        ),
         (a_failed_step_is_not_run_again, "mixed", "disagree on the step"),
-        *slow((a_failed_copy_counts_as_one, "mixed", "on the wrong weights")),
+        pytest.param(
+            a_failed_copy_counts_as_one, "mixed", "on the wrong weights", marks=pytest.mark.slow
+        ),
         (links_are_kept_after_a_failed_step, "mixed", "on the wrong weights"),
         (a_source_does_not_restore_what_it_claimed, "mixed", "on the wrong weights"),
         (a_failed_save_counts_as_complete, "mixed", "without the final checkpoint"),

@@ -1,19 +1,11 @@
-"""What `coordsvc_client.jax` costs, each beside its yardstick, in the same processes and in turns.
-
-sum       step.sum of 64 MiB, against PyTorch's Gloo (the bench extra)
-copy      a joiner's copy of 256 MiB, against a plain TCP socket
-overhead  a 100 ms step of a small model under train, against the same step in a plain loop
-abort     from wait_departure's return until a sum that waits for the departed member raises
-"""
+"""A worker of the training section: FIGURE SCRATCH. Task 0 prints the seconds that it measured."""
 
 import asyncio
 import json
 import os
 import resource
 import socket
-import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,18 +15,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from coordsvc_client.jax._data_parallel.watch import DepartureWatch
 
 import coordsvc_client
-from benchmarks.arguments import one_of, parser_for
-from benchmarks.processes import Processes
 from coordsvc_client import SyncClient
 from coordsvc_client.jax import Step, StepAborted, SyncStep, train, train_sync
-from coordsvc_client.jax._data_parallel import group
+from coordsvc_client.jax._data_parallel.data_plane import DataPlane
+from coordsvc_client.jax._mesh.departures import DepartureWatch
 
 MIB = 1 << 20
 TURNS = 11
-FIGURES = ("sum", "copy", "overhead", "abort")
+LEAVES = 10_000
 
 Times = dict[str, list[float]]
 
@@ -62,16 +52,34 @@ def measure_sum(client: SyncClient, scratch: str) -> Times:
         assert step.index or step.sum(ours)[-1].item() == theirs[-1].item() == size
         return state
 
-    train_sync(client, 0, step_fn, 61)
+    train_sync(client, 0, step_fn, 41)
     gloo.destroy_process_group()
     return {name: each[1:] for name, each in times.items()}
+
+
+def measure_leaves(client: SyncClient, scratch: str) -> Times:
+    """The first call of each includes its compilations."""
+    tree = {f"{at}": jax.device_put(np.full((4, 4 + at % 5), at, "f")) for at in range(LEAVES)}
+    update = jax.jit(lambda params, grads: jax.tree.map(lambda p, g: p - 0.1 * g, params, grads))
+    times: Times = {"ours": [], "a jitted update": []}
+
+    def step_fn(state: Any, step: SyncStep) -> Any:
+        for name, work in zip(
+            times, [lambda: step.sum(tree), lambda: update(tree, tree)], strict=True
+        ):
+            step.sum(0)  # The members start together.
+            times[name].append(timed(lambda work: jax.block_until_ready(work()), work))
+        return state
+
+    train_sync(client, 0, step_fn, TURNS + 1)
+    return times
 
 
 def measure_copy(client: SyncClient, scratch: str) -> Times:
     """Task 0 is the joiner."""
     state = jax.block_until_ready([jnp.full(2 * MIB, 1.0 + each, "f") for each in range(32)])
     times: Times = {"ours": [], "TCP into new memory": [], "TCP into a used buffer": []}
-    copy_state, peaks = group.Group.copy_state, [resource.getrusage(0).ru_maxrss]
+    copy_state, peaks = DataPlane._copy_from, [resource.getrusage(0).ru_maxrss]
 
     def copy_timed(*arguments: Any) -> Any:
         began = time.perf_counter()
@@ -83,7 +91,7 @@ def measure_copy(client: SyncClient, scratch: str) -> Times:
         with coordsvc_client.connect_sync(job=f"copy-{turn}") as own:
             train_sync(own, state, lambda state, step: state, 2, start=own.task_id or 0)
 
-    group.Group.copy_state = copy_timed  # type: ignore[method-assign, assignment]
+    DataPlane._copy_from = copy_timed  # type: ignore[method-assign, assignment]
     join("memory")
     peaks.append(resource.getrusage(0).ru_maxrss)
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -159,7 +167,7 @@ def measure_overhead(client: SyncClient, scratch: str) -> Times:
 
 def measure_abort(client: SyncClient, scratch: str) -> Times:
     """Task 1 drops out, and keeps its sockets open, as a frozen process would."""
-    watch = DepartureWatch.__init__
+    watch = DepartureWatch.follow
     heard: list[float] = []
     times: list[float] = []
 
@@ -178,7 +186,7 @@ def measure_abort(client: SyncClient, scratch: str) -> Times:
             times.extend(time.perf_counter() - each for each in heard[-1:])
             raise
 
-    DepartureWatch.__init__ = watch_timed  # type: ignore[method-assign, assignment]
+    DepartureWatch.follow = watch_timed  # type: ignore[method-assign, assignment]
     for turn in range(2 * TURNS):
         with (
             suppress(coordsvc_client.JobFinished),
@@ -188,61 +196,8 @@ def measure_abort(client: SyncClient, scratch: str) -> Times:
     return {"abort": times}
 
 
-def worker(kind: str, scratch: str) -> None:
-    with coordsvc_client.connect_sync() as client:
-        times = globals()[f"measure_{kind}"](client, scratch)
-        if client.task_id == 0:
-            print("times", json.dumps(times))
-
-
-def run(kind: str, size: int) -> Times:
-    print(f"{kind}, workers: {size}")
-    with tempfile.TemporaryDirectory() as scratch, Processes(600) as processes:
-        program = ("-m", "benchmarks.training", "--worker", kind, scratch)
-        launcher = processes.launch(size, "--max-restarts=0", worker=program)
-        times: Times = json.loads(launcher.expect("times"))
-        launcher.finish()
-    return times
-
-
-def show_throughput(times: Times, mebibytes: int) -> None:
-    for name, each in times.items():
-        rates = [mebibytes / seconds for seconds in each]
-        ratio = statistics.median(each) / statistics.median(times["ours"])
-        print(
-            f"  {name:<24} {statistics.median(rates):6.0f} MiB/s "
-            f"({min(rates):.0f} to {max(rates):.0f})",
-            "" if name == "ours" else f" ours is {ratio:.2f}x",
-        )
-
-
-def show_overhead(times: Times) -> None:
-    for name, each in times.items():
-        added = statistics.median(each) / statistics.median(times["a plain loop"]) - 1
-        spread = f"{min(each) * 1000:.1f} to {max(each) * 1000:.1f}"
-        print(f"  {name:<24} {statistics.median(each) * 1000:6.1f} ms ({spread})  {added:+.1%}")
-
-
-def main() -> None:
-    parser = parser_for("python -m benchmarks.training", __doc__)
-    add = parser.add_argument
-    add("figures", type=one_of(FIGURES), nargs="*", metavar="FIGURE", help="(default: all)")
-    chosen = parser.parse_args().figures or FIGURES
-    for size in (2, 4) if "sum" in chosen else ():
-        show_throughput(run("sum", size), 64)
-    if "copy" in chosen:
-        copies = run("copy", 2)
-        print(f"  the joiner's peak memory grew by {copies.pop('growth')[0]:.2f} states")
-        show_throughput(copies, 256)
-    for size in (1, 2, 4) if "overhead" in chosen else ():
-        show_overhead(run("overhead", size))
-    if "abort" in chosen:
-        delays = [each * 1000 for each in run("abort", 2)["abort"]]
-        print(f"  median {statistics.median(delays):.0f} ms, at most {max(delays):.0f} ms")
-
-
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--worker"]:
-        worker(*sys.argv[2:])
-    else:
-        main()
+    with coordsvc_client.connect_sync() as client:
+        measured = globals()[f"measure_{sys.argv[1]}"](client, sys.argv[2])
+        if client.task_id == 0:
+            print("times", json.dumps(measured))
