@@ -9,12 +9,13 @@ if TYPE_CHECKING:
     from coordsvc.testing import Cluster, Coordinator
     from coordsvc.testing._testbed import Testbed
 
-_SETTINGS = ("reconnect_grace", "heartbeat_timeout", "join_timeout", "recovery_grace", "patience")
+_TIMEOUTS = ("reconnect_grace", "heartbeat_timeout", "join_timeout", "recovery_grace")
+_SETTINGS = (*_TIMEOUTS, "patience", "data_links")
 _PATIENCE = 60.0
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    meaning = "seconds, for the coordinator and cluster fixtures"
+    meaning = "for the coordinator and cluster fixtures; in seconds, but data_links is a bool"
     config.addinivalue_line("markers", f"coordsvc({', '.join(_SETTINGS)}): {meaning}")
 
 
@@ -54,8 +55,8 @@ def _coordsvc_testbed(request: pytest.FixtureRequest) -> Iterator["Testbed"]:
         settings = {**marker.kwargs, **settings}
         if marker.args or marker.kwargs.keys() - _SETTINGS:
             pytest.fail(f"pytest.mark.coordsvc takes only {'=, '.join(_SETTINGS)}=", pytrace=False)
-    patience = settings.pop("patience", _PATIENCE)
-    testbed = Testbed(settings, patience)
+    patience, data_links = settings.pop("patience", _PATIENCE), settings.pop("data_links", False)
+    testbed = Testbed(settings, patience, data_links)
     try:
         testbed.open()
         yield testbed

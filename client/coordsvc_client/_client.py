@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from typing import SupportsFloat
+from typing import TYPE_CHECKING, SupportsFloat
 
 from coordsvc_client import _arguments as arguments
 from coordsvc_client._barriers import Barriers, Loop, Start
@@ -15,6 +15,9 @@ from coordsvc_proto import messages as m
 from coordsvc_proto.membership import Release
 from coordsvc_proto.status import JobStatus
 
+if TYPE_CHECKING:
+    from coordsvc_client._host.probe import Probe
+
 
 class Incarnation:
     """Everything that one `connect` holds. The two kinds of client are views of it."""
@@ -25,6 +28,7 @@ class Incarnation:
         self.reporter = Reporter(caller.session)
         self.notice: float | None = None
         self.encrypted = False
+        self.probe: Probe | None = None
 
     def notify_preemption(self) -> None:
         if self.notice is None:

@@ -68,7 +68,7 @@ class _Block:
             if self._signal is not None:
                 with arguments.checked:
                     held.callback(signals.listen(self._signal, incarnation.notify_preemption))
-            probe = self._open_probe(held)
+            probe = incarnation.probe = self._open_probe(held)
             await _lifetime.enter(incarnation, transport)
             if probe is not None:
                 probe.attach(incarnation.caller)

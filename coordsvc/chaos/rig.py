@@ -9,6 +9,7 @@ from functools import partial
 
 from coordsvc.background import Background
 from coordsvc.chaos.clock import Clock
+from coordsvc.chaos.inject.data_links import DataLinks
 from coordsvc.chaos.inject.proxy import Proxy
 from coordsvc.chaos.inject.server_process import ServerProcess
 from coordsvc.chaos.inject.worker import Worker
@@ -33,7 +34,9 @@ class Rig:
         write: Write,
         on_stop: Callable[[Stop], None] | None = None,
         relays: int = 0,
+        proxies_data: bool = False,
     ) -> None:
+        """Without `proxies_data`, workers reach each other directly and at full speed."""
         self.clock = Clock()
         self.history = History(memory_allowance=_MEMORY_ALLOWANCE)
         self.job = "job"
@@ -41,6 +44,8 @@ class Rig:
         self.workers: dict[int, Worker] = {}
         """The latest process of each task."""
         self.proxies: dict[int, Proxy] = {}
+        self.data_links = DataLinks()
+        self.proxies_data = proxies_data
         self.refusal: str | None = None
         """Why a worker was not let in."""
         self.background = Background()
@@ -50,7 +55,8 @@ class Rig:
         self._running: dict[str, Worker] = {}
         self._any_admitted = False
         self._directory = private_directory()
-        self._listener = Listener(self.history, self.clock, self._admit, on_stop)
+        route = self.data_links.route if proxies_data else None
+        self._listener = Listener(self.history, self.clock, self._admit, on_stop, route)
         serve = ["serve", f"--store=sqlite:{self._directory / 'coordsvc.db'}"]
         serve += [f"{flag(name)}={value}" for name, value in timeouts.items()]
         self.coordinator = ServerProcess("the coordinator", serve, self.clock, self._log)
@@ -81,11 +87,14 @@ class Rig:
                 await server.close()
             for worker in workers:
                 await worker.exit()
-            await self._listener.close()
-            for proxy in self.proxies.values():
-                proxy.close()
-            shutil.rmtree(self._directory, ignore_errors=True)
-            await self.background.stop()
+            try:
+                await self._listener.close()
+            finally:
+                for proxy in self.proxies.values():
+                    proxy.close()
+                self.data_links.close()
+                shutil.rmtree(self._directory, ignore_errors=True)
+                await self.background.stop()
 
     @property
     def running(self) -> list[Worker]:

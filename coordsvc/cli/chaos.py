@@ -16,7 +16,7 @@ from pathlib import Path
 
 from coordsvc.chaos.campaign import Campaign, Terms
 from coordsvc.chaos.check.verdict import Verdict
-from coordsvc.chaos.inject.schedule import KINDS, RELAY_KINDS, schedule
+from coordsvc.chaos.inject.schedule import DATA_KINDS, KINDS, RELAY_KINDS, schedule
 from coordsvc.chaos.record import history_file
 from coordsvc.chaos.report.shell import pasteable
 from coordsvc.chaos.report.timeline import write_timeline
@@ -60,7 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_seconds("--interval", help="between faults, on average (default: %(default)g)")
     add("--relays", type=positive, metavar="K", help="put the workers behind that many relays")
     kinds = f"{', '.join(KINDS)}; with --relays, also {', '.join(RELAY_KINDS)}"
-    add("--faults", type=_kinds, metavar="KIND,...", help=f"(default: {kinds})")
+    more = f"{', '.join(DATA_KINDS)} strike train's data links, and 'all' is every kind"
+    add("--faults", type=_kinds, metavar="KIND,...", help=f"(default: {kinds}); {more}")
     add("--max-faults", type=positive, metavar="K", help="stop once that many have fired")
     add(
         "--recover-every",
@@ -91,11 +92,15 @@ def main(arguments: argparse.Namespace) -> int:
             timeouts,
             lambda _, lines: write_whole(log.fileno(), lines),
             relays=arguments.relays or 0,
+            proxies_data=any(each in DATA_KINDS for each in _chosen_kinds(arguments)),
         )
         rig.history.title = _repeat_command(arguments, plan)
         _say(f"seed {arguments.seed}; the workers' output goes to {log.name}")
         stopped_by = run_event_loop(_run(rig, _campaign(arguments, rig, plan)))
     history_file.save(rig.history, directory / "history.jsonl")
+    has_links = plan.num_tasks > 1 and any(each.peer_wait for each in rig.history.operations)
+    if has_links and arguments.faults is None:
+        _say("no fault struck the data links between workers; add --faults all to include them")
     exit_status = _conclude(Verdict.of(rig.history), directory, arguments.json)
     return 128 + stopped_by if stopped_by else exit_status
 
@@ -117,9 +122,7 @@ def _campaign(arguments: argparse.Namespace, rig: Rig, plan: Plan) -> Campaign:
         arguments.patience,
         arguments.finish,
     )
-    faults = schedule(
-        arguments.seed, arguments.faults or _all_kinds(arguments), plan.num_tasks, *timing
-    )
+    faults = schedule(arguments.seed, _chosen_kinds(arguments), plan.num_tasks, *timing)
     return Campaign(rig, plan, faults, terms, _say)
 
 
@@ -177,18 +180,29 @@ def _plan(arguments: argparse.Namespace) -> Plan:
         raise Invalid(f"--interval leaves no time for a fault; give {_SHORTEST_INTERVAL} or more")
     if (arguments.relays or 0) > workers:
         raise Invalid(f"--relays is more than -n; give {workers} or less")
-    if idle := [each for each in arguments.faults or () if each not in _all_kinds(arguments)]:
-        raise Invalid(f"the fault {idle[0]} needs relays; give --relays")
+    for kind in arguments.faults or ():
+        if kind in RELAY_KINDS and not arguments.relays:
+            raise Invalid(f"the fault {kind} needs relays; give --relays")
+        if kind in DATA_KINDS and workers < 2:
+            raise Invalid(f"the fault {kind} needs a link between two workers; give -n 2 or more")
     return Plan(command, "job", range(workers), workers, arguments.min_tasks)
 
 
-def _all_kinds(arguments: argparse.Namespace) -> tuple[str, ...]:
+def _default_kinds(arguments: argparse.Namespace) -> tuple[str, ...]:
+    """Another kind here would give every seed other faults than in earlier releases."""
     return KINDS + RELAY_KINDS if arguments.relays else KINDS
+
+
+def _chosen_kinds(arguments: argparse.Namespace) -> tuple[str, ...]:
+    given: tuple[str, ...] = arguments.faults or _default_kinds(arguments)
+    if "all" in given:
+        return _default_kinds(arguments) + (DATA_KINDS if arguments.workers > 1 else ())
+    return given
 
 
 def _kinds(text: str) -> tuple[str, ...]:
     given = text.lower().replace("_", "-").replace(",", " ").split()
-    known = KINDS + RELAY_KINDS
+    known = (*KINDS, *RELAY_KINDS, *DATA_KINDS, "all")
     if unknown := [each for each in given or [text] if each not in known]:
         raise argparse.ArgumentTypeError(
             f"{unknown[0]!r} is no kind of fault; choose from {', '.join(known)}"
@@ -216,7 +230,9 @@ def _repeat_command(arguments: argparse.Namespace, plan: Plan) -> str:
     for name in ("duration", *_DEFAULTS):
         value = getattr(arguments, name)
         if name == "faults":
-            words += [] if value in (None, _all_kinds(arguments)) else ["--faults", ",".join(value)]
+            # Not as "all", which a later release may add to.
+            if (chosen := _chosen_kinds(arguments)) != _default_kinds(arguments):
+                words += ["--faults", ",".join(chosen)]
         elif value != _DEFAULTS.get(name):
             words += [flag(name), str(value).removesuffix(".0")]
     return shlex.join([*words, *["--finish"] * arguments.finish, "--", *plan.command])

@@ -50,7 +50,9 @@ class Recording(logging.Handler):
 
     async def __aexit__(self, *_: object) -> None:
         logging.getLogger("coordsvc.server").removeHandler(self)
-        await self._listener.close()
-        shutil.rmtree(self._directory)
+        try:
+            await self._listener.close()
+        finally:
+            shutil.rmtree(self._directory)
         headline = f"{demo.WORKERS} workers, and a kill in step {demo.KILL_STEP}"
         write_timeline(self._timeline, self._history, figures(self._history), headline)

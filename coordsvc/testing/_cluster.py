@@ -11,7 +11,6 @@ from coordsvc.chaos.record.history import RoundView
 from coordsvc.launch import Plan
 from coordsvc.testing._points import Moment, Point
 from coordsvc.testing._process import Process
-from coordsvc.testing._strikes import Strikes
 from coordsvc.testing._testbed import Testbed
 from coordsvc.testing._waits import Waits
 from coordsvc_client import JobStatus, TaskStatus
@@ -29,7 +28,7 @@ class Cluster:
         self._testbed = testbed
         self._rig = testbed.rig
         self._waits = Waits(testbed)
-        self._strikes = Strikes(testbed.rig)
+        self._strikes = testbed.strikes
         self._plans: dict[int, Plan] = {}
 
     @property
@@ -88,7 +87,20 @@ class Cluster:
         """Until `heal`, their connections are closed and refused, or with `silent` stalled."""
         await self._testbed.run(self._strikes.cut(self._workers(tasks), silent))
 
+    async def cut_links(self, task: int, peer: int | None = None, *, silent: bool = False) -> None:
+        """`cut`, for `train`'s data link between `task` and `peer`, or all of `task`'s links."""
+        if not self._rig.proxies_data:
+            raise RuntimeError(
+                "the workers reach each other directly, so their links cannot be cut; mark the "
+                "test with pytest.mark.coordsvc(data_links=True)"
+            )
+        if task == peer:
+            raise ValueError(f"task {task} has no link to itself; name another peer, or none")
+        workers = self._workers([task] if peer is None else [task, peer])
+        await self._testbed.run(self._strikes.cut_links(workers, silent))
+
     async def heal(self, *tasks: int) -> None:
+        """Undoes each `cut` and `cut_links` that named one of them."""
         await self._testbed.run(self._strikes.heal(self._workers(tasks)))
 
     async def restart(self, *tasks: int, env: Mapping[str, object] | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from coordsvc.chaos.inject.data_links import Breakage
 from coordsvc.chaos.inject.worker import Worker
 from coordsvc.chaos.record.history import Fault
 from coordsvc.chaos.rig import Rig
@@ -10,6 +11,7 @@ from coordsvc.chaos.rig import Rig
 class Strikes:
     def __init__(self, rig: Rig) -> None:
         self._rig = rig
+        self._severed: dict[Breakage, Fault] = {}
 
     async def kill(self, workers: list[Worker], report: bool) -> None:
         self._note("kill", workers, "SIGKILL")
@@ -29,7 +31,9 @@ class Strikes:
 
     async def pause(self, workers: list[Worker]) -> None:
         self._note("pause", workers, "SIGSTOP")
-        if not all(await asyncio.gather(*(worker.pause() for worker in workers))):
+        async with asyncio.TaskGroup() as group:
+            pauses = [group.create_task(worker.pause()) for worker in workers]
+        if not all(each.result() for each in pauses):
             raise AssertionError("a worker exited before it could be paused")
 
     async def resume(self, workers: list[Worker]) -> None:
@@ -42,7 +46,23 @@ class Strikes:
         for proxy in (self._rig.proxies[worker.task] for worker in workers):
             (proxy.black_hole if silent else proxy.cut)()
 
+    async def cut_links(self, workers: list[Worker], silent: bool) -> None:
+        kind = ("stall" if silent else "cut") + ("-link" if len(workers) > 1 else "-peers")
+        fault = Fault(kind, tuple(sorted(worker.task for worker in workers)), self._rig.clock())
+        self._rig.history.faults.append(fault)
+        self._severed[self._rig.data_links.sever(fault.tasks, silent=silent)] = fault
+
+    def settle(self) -> None:
+        """At the test's end, notes which of the links that are still cut have met any traffic."""
+        for breakage, fault in self._severed.items():
+            fault.fired = self._rig.data_links.was_felt(breakage)
+
     async def heal(self, workers: list[Worker]) -> None:
+        links, tasks = self._rig.data_links, {worker.task for worker in workers}
+        for breakage in [each for each in self._severed if each.tasks & tasks]:
+            fault = self._severed.pop(breakage)
+            fault.fired, fault.end = links.was_felt(breakage), self._rig.clock()
+            links.heal(breakage)
         for worker in workers:
             self._rig.proxies[worker.task].heal()
         self._end(workers, "cut", "blackhole")

@@ -1,6 +1,8 @@
 """What a worker's probe and the chaos run or test that listens to it say to each other.
 
 They exchange a line of JSON, and then the probe sends frames: `HEADER`, and a protobuf body.
+If the listener's line says that it `routes`, the probe asks for the way to a peer's data port with
+one more exchange of lines, on a connection of its own.
 """
 
 import struct
@@ -32,6 +34,9 @@ class Frame(IntEnum):
     """For the begin_loop that goes with the barrier just asked."""
     AWAITED = 6
     """The program has begun to wait for that begin_loop."""
+    PEER_WAIT_BEGAN = 7
+    """Its body is the text of what the worker waits for, such as "sum"."""
+    PEER_WAIT_ENDED = 8
 
 
 class Go(IntEnum):

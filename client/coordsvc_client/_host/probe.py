@@ -11,8 +11,10 @@ import threading
 import time
 import weakref
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 from coordsvc_client._errors import InvalidRequest
 from coordsvc_client._host.tracing import watch
@@ -28,25 +30,23 @@ _open: "weakref.WeakSet[Probe]" = weakref.WeakSet()
 
 class Probe:
     def __init__(self, path: str, hello: m.Hello, address: str, signal: int | None) -> None:
+        self._path, self._task_id = path, hello.task_id
         self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.setblocking(True)  # Whatever default timeout the program has set.
         self._numbers = itertools.count(1)
         # Reentrant, since a signal handler may call in while its own thread is inside.
         self._sending, self._at_gate = threading.RLock(), threading.RLock()
         _open.add(self)
-        greeting = {"version": VERSION, "job": hello.job, "task": hello.task_id}
+        greeting: dict[str, object] = {"job": hello.job, "task": hello.task_id}
         greeting |= {"launch_id": hello.launch_id, "address": address, "signal": signal}
         try:
-            self._socket.connect(path)
-            self._socket.sendall(json.dumps(greeting).encode() + b"\n")
-            with self._socket.makefile("rb") as lines:
-                reply = json.loads(lines.readline())
+            reply = self._exchange_lines(self._socket, greeting)
         except (OSError, ValueError):
             reply = {"refusal": f"nothing answers at COORDSVC_PROBE ({path}); unset that variable"}
         if reply["refusal"]:
             self.close()
             raise InvalidRequest(reply["refusal"])
         self._gated: bool = reply["gated"]
+        self._routes: bool = reply["routes"]
 
     def attach(self, caller: Caller) -> None:
         """Once it has connected."""
@@ -70,8 +70,32 @@ class Probe:
     def disconnected(self) -> None:
         self._send(Frame.DISCONNECTED, 0)
 
+    def route(self, peer: int, host: str, port: int) -> tuple[str, int]:
+        """Where to connect, to reach that task's data port."""
+        if self._routes:
+            # Once the run is over, so are its proxies.
+            with socket.socket(socket.AF_UNIX) as line, suppress(OSError, ValueError):
+                question = {"route": (self._task_id, peer, host, port)}
+                host, port = self._exchange_lines(line, question)
+        return host, port
+
+    @contextmanager
+    def waiting(self, what: str) -> Iterator[None]:
+        self._write(Frame.PEER_WAIT_BEGAN, number := next(self._numbers), what.encode(), False)
+        try:
+            yield
+        finally:
+            self._write(Frame.PEER_WAIT_ENDED, number, b"", False)
+
     def close(self) -> None:
         self._socket.close()
+
+    def _exchange_lines(self, connection: socket.socket, message: Mapping[str, object]) -> Any:
+        connection.setblocking(True)  # Whatever default timeout the program has set.
+        connection.connect(self._path)
+        connection.sendall(json.dumps({"version": VERSION, **message}).encode() + b"\n")
+        with connection.makefile("rb") as lines:
+            return json.loads(lines.readline())
 
     def _ask(self, kind: Frame, request: m.Request) -> tuple[Answered, Go | None]:
         number, gated = next(self._numbers), self._gated and isinstance(request, GATED)

@@ -1,8 +1,12 @@
 """What a chaos run sees of the traffic between workers, and can do to it."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
 
 from coordsvc_client import Client, SyncClient
+
+if TYPE_CHECKING:
+    from coordsvc_client._host.probe import Probe
 
 
 class Tracer:
@@ -17,5 +21,17 @@ class Tracer:
         return nullcontext()
 
 
+class _ProbeTracer(Tracer):
+    def __init__(self, probe: "Probe") -> None:
+        self._probe = probe
+
+    def route(self, peer: int, host: str, port: int) -> tuple[str, int]:
+        return self._probe.route(peer, host, port)
+
+    def waiting(self, what: str) -> AbstractContextManager[object]:
+        return self._probe.waiting(what)
+
+
 def tracer_of(client: Client | SyncClient) -> Tracer:
-    return Tracer()
+    probe = client._incarnation.probe
+    return Tracer() if probe is None else _ProbeTracer(probe)

@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from coordsvc.chaos.check.checkers import CHECKERS, violations
-from coordsvc.chaos.record.history import History
+from coordsvc.chaos.record.history import NO_DATA_LINKS, History
 from coordsvc.chaos.report.figures import Cost, Figures, figures
 
 _SHOWN = 3
@@ -108,6 +108,8 @@ class Verdict:
 
     @property
     def _doubt(self) -> str | None:
+        if {fault.detail for fault in self.history.faults} == {NO_DATA_LINKS}:
+            return f"no fault fired, since {NO_DATA_LINKS}; only train does, so give other --faults"
         if not self._fired:
             return "no fault fired; give the job more steps, or shorten --interval"
         if self.history.calm_since is None:

@@ -7,14 +7,15 @@ from contextlib import suppress
 
 from coordsvc.chaos.clock import until
 from coordsvc.chaos.inject.proxy import Proxy
-from coordsvc.chaos.inject.schedule import RELAY_KINDS, Planned
+from coordsvc.chaos.inject.schedule import DATA_KINDS, RELAY_KINDS, Planned
 from coordsvc.chaos.inject.server_process import ServerProcess
 from coordsvc.chaos.inject.worker import Worker
-from coordsvc.chaos.record.history import Fault
+from coordsvc.chaos.record.history import NO_DATA_LINKS, Fault
 from coordsvc.chaos.rig import Rig
 
 _LONGEST_DELAY = 0.3
 _TIME_FOR_A_RELEASE = 2.0
+_TIME_FOR_A_LINK = 10.0  # A worker that has just connected has none until its round begins.
 
 
 class Injector:
@@ -50,8 +51,9 @@ class Injector:
         elif victims := [worker for worker in workers if worker.in_job]:
             fault.tasks = tuple(worker.task for worker in victims)
             self.struck.update(fault.tasks)
-            await getattr(self, f"_{action}")(fault, victims, planned)
-            self.struck.difference_update(fault.tasks)
+            strike = "sever_data_links" if planned.kind in DATA_KINDS else action
+            await getattr(self, f"_{strike}")(fault, victims, planned)
+            self.struck.difference_update(worker.task for worker in victims)
         else:
             fault.detail = "its target had left the job"
         fault.end = self._rig.clock()
@@ -83,7 +85,9 @@ class Injector:
             worker.preempt()
         notice = f"{victims[0].notice_signal.name}, and SIGKILL after {planned.seconds:.1f} s"
         self._fired(fault, True, notice)  # Each was alive, and is seen to be dead before this ends.
-        await asyncio.gather(*map(see_off, victims))
+        async with asyncio.TaskGroup() as group:
+            for worker in victims:
+                group.create_task(see_off(worker))
 
     async def _pause(self, fault: Fault, victims: list[Worker], planned: Planned) -> None:
         (victim,) = victims
@@ -114,6 +118,28 @@ class Injector:
         await asyncio.sleep(fault.start + planned.seconds - self._rig.clock())
         for proxy in proxies:
             proxy.heal()
+
+    async def _sever_data_links(
+        self, fault: Fault, victims: list[Worker], planned: Planned
+    ) -> None:
+        links, clock, (task,) = self._rig.data_links, self._rig.clock, fault.tasks
+        # A program with no data links is waited for once, and not at every such fault.
+        since = fault.start if links.ever_used else self._rig.history.faults[0].start
+        if not await until(lambda: links.peers_of(task), since + _TIME_FOR_A_LINK - clock()):
+            fault.detail = "its target had no data link" if links.ever_used else NO_DATA_LINKS
+            return
+        action, _, scope = planned.kind.partition("-")
+        if scope == "link":
+            peers = links.peers_of(task)
+            fault.tasks = tuple(sorted((task, peers[int(planned.strength * len(peers))])))
+        fault.start = clock()
+        breakage = links.sever(fault.tasks, silent=action == "stall")
+        what = "the link between them" if scope == "link" else "its links to all peers"
+        how = "no byte gets through" if breakage.silent else "connections reset on"
+        felt = await until(lambda: links.was_felt(breakage), planned.seconds)
+        self._fired(fault, felt, f"{how} {what} for {planned.seconds:.1f} s")
+        await asyncio.sleep(fault.start + planned.seconds - clock())
+        links.heal(breakage)
 
     async def _strike_relay(self, fault: Fault, planned: Planned) -> None:
         rig = self._rig

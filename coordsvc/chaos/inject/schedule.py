@@ -19,6 +19,8 @@ KINDS = (
 )
 RELAY_KINDS = ("kill-relay", "pause-relay")
 """Each strikes the relay of its task."""
+DATA_KINDS = ("cut-link", "stall-link", "cut-peers", "stall-peers")
+"""Each strikes the data link between its task and one peer, or those with all of its peers."""
 _SHORTEST = 0.1
 
 
@@ -47,11 +49,11 @@ def schedule(
     roll = random.Random(seed).random
     # About half of the outages outlast the timeout that covers them.
     longest = {"cut": 2 * reconnect_grace, "preempt": 5.0, "delay": 5.0}
-    longest |= dict.fromkeys(("pause", "blackhole"), 2 * heartbeat_timeout)
+    longest |= dict.fromkeys(("pause", "blackhole", *DATA_KINDS), 2 * heartbeat_timeout)
     while True:
         for kind in sorted(sorted(kinds), key=lambda _: roll()):
             action, _, scope = kind.partition("-")
             count = {"all": num_tasks, "several": 2 + int(roll() * (num_tasks - 2))}.get(scope, 1)
             tasks = sorted(range(num_tasks), key=lambda _: roll())[:count]
-            seconds = _SHORTEST + roll() * longest.get(action, 2.0)
+            seconds = _SHORTEST + roll() * longest.get(kind, longest.get(action, 2.0))
             yield Planned(interval * (0.5 + roll()), kind, tuple(sorted(tasks)), seconds, roll())

@@ -27,8 +27,14 @@ BARRIERS: tuple[Kind, ...] = ("begin_loop", "barrier", "setup", "side")
 OK = "ok"
 OPEN = "open"
 CANCELLED = "cancelled"
+ENDED = "ended"
+"""Of a wait for peers, which asks nothing of the coordinator and so neither succeeds nor fails."""
+PEER_WAIT = "PeerWait "
+"""Begins the name of such a wait. Its kind is "other", which every reader of format 1 knows."""
 UNCERTAIN = "uncertain"
 """A `rnd.end` whose task was lost before it heard. It may have passed, into the next round."""
+NO_DATA_LINKS = "the workers opened no data link"
+"""Why a fault did not fire."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +62,7 @@ class Operation:
     start: float
     end: float | None = None
     outcome: str = OPEN
-    """`OK`, `OPEN`, `CANCELLED`, `UNCERTAIN`, or the name of an error code."""
+    """`OK`, `OPEN`, `CANCELLED`, `ENDED`, `UNCERTAIN`, or the name of an error code."""
     name: str = ""
     """The barrier, the kind of request with its key, or the reason for leaving."""
     error: str = ""
@@ -92,6 +98,12 @@ class Operation:
         if self.release is not None and self.use is not None:
             return self.use[0], self.release.departed
         return 0, ()
+
+    @property
+    def peer_wait(self) -> str | None:
+        """What it waited for, such as "sum", if it is a wait for other workers."""
+        is_one = self.kind == "other" and self.name.startswith(PEER_WAIT)
+        return self.name.removeprefix(PEER_WAIT) if is_one else None
 
     @property
     def left_as_done(self) -> bool:
@@ -150,6 +162,10 @@ class History:
     """In the order of their start, within each incarnation."""
     faults: list[Fault] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+
+    def fired_faults(self) -> list[Fault]:
+        """In the order of their start. In `faults`, one that waited for a link comes earlier."""
+        return sorted((each for each in self.faults if each.fired), key=lambda each: each.start)
 
     def rounds(self) -> dict[int, RoundView]:
         return {each.round.number: each.round for each in self.operations if each.round}

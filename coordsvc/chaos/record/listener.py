@@ -3,17 +3,20 @@
 import asyncio
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from coordsvc.background import Background
 from coordsvc.chaos.clock import Clock
 from coordsvc.chaos.record.history import History, Operation
 from coordsvc.chaos.record.recorder import Recorder
 from coordsvc_proto import messages as m
 from coordsvc_proto import wire
+from coordsvc_proto.net.address import Address
 from coordsvc_proto.probe import DIGEST, GO, HEADER, VERSION, Frame, Go
 
 _LONGEST_DIRECTORY = 64  # A Unix socket's whole path must fit in about 100 bytes.
@@ -59,51 +62,58 @@ class Listener:
         clock: Clock,
         admit: Callable[[Connection], str | None],
         on_stop: Callable[[Stop], None] | None = None,
+        route: Callable[[int, int, Address], Awaitable[Address]] | None = None,
     ) -> None:
-        """`admit` may give a reason to refuse. Without `on_stop`, workers never wait for us."""
+        """`admit` may give a reason to refuse. Without `on_stop`, workers never wait for us.
+
+        `route` takes a task, its peer and that one's data port. Without it, they connect directly.
+        """
         self._history = history
         self._clock = clock
         self._admit = admit
         self._on_stop = on_stop
+        self._route = route
         self._frame_time = 0.0
-        self._readers: set[asyncio.Task[Any]] = set()
+        self._readers: set[asyncio.Task[None]] = set()
+        self._background = Background()
 
     async def start(self, directory: Path) -> None:
         self.environment = {"COORDSVC_PROBE": (path := str(directory / "probe"))}
         """What makes a worker report here."""
-        self._server = await asyncio.start_unix_server(self._serve, path, backlog=4096)
+        self._server = await asyncio.start_unix_server(self._accept, path, backlog=4096)
 
     async def close(self) -> None:
-        """After the workers' deaths, so that their last words are read."""
+        """After the workers' deaths, so that their last words are read.
+
+        Raises whatever has kept a worker's calls out of the history.
+        """
         self._server.close()
         if self._readers:
             # A worker's child that has moved to a process group of its own may live on.
-            _, left = await asyncio.wait(self._readers, timeout=5)
-            for reader in left:
-                reader.cancel()
-            await asyncio.gather(*left, return_exceptions=True)
+            await asyncio.wait(self._readers, timeout=5)
+        await self._background.stop()
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._readers.add(task := self._background.start(self._serve(reader, writer)))
+        task.add_done_callback(self._readers.discard)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        task = asyncio.current_task()
-        assert task is not None
-        self._readers.add(task)
-        try:
-            if connection := self._greet(await reader.readuntil(), writer):
+        with closing(writer), suppress(asyncio.IncompleteReadError, ConnectionError):
+            greeting = json.loads(await reader.readuntil())
+            if self._route is not None and "route" in greeting:
+                task, peer, host, port = greeting["route"]
+                _send_line(writer, await self._route(task, peer, Address(host, port)))
+            elif connection := self._greet(greeting, writer):
                 await self._record(connection, reader, writer)
-        except (asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
-            pass
-        finally:
-            writer.close()
-            self._readers.discard(task)
 
-    def _greet(self, line: bytes, writer: asyncio.StreamWriter) -> Connection | None:
-        greeting, connection = json.loads(line), None
+    def _greet(self, greeting: dict[str, Any], writer: asyncio.StreamWriter) -> Connection | None:
+        connection = None
         if greeting.pop("version") <= VERSION:
             refusal = self._admit(connection := Connection(**greeting))
         else:
             refusal = "this worker and its chaos test use different releases of coordsvc; use one"
-        reply = {"refusal": refusal, "gated": self._on_stop is not None}
-        writer.write(json.dumps(reply).encode() + b"\n")
+        gated, routes = self._on_stop is not None, self._route is not None
+        _send_line(writer, {"refusal": refusal, "gated": gated, "routes": routes})
         return None if refusal else connection
 
     async def _record(
@@ -125,6 +135,10 @@ class Listener:
                     recorder.disconnected()
                 elif kind == Frame.AWAITED:
                     recorder.awaited()
+                elif kind == Frame.PEER_WAIT_BEGAN:
+                    recorder.peer_wait_began(number, body.decode())
+                elif kind == Frame.PEER_WAIT_ENDED:
+                    recorder.peer_wait_ended(number)
                 else:
                     operation, request = self._take_call(connection, recorder, kind, number, body)
                     if gated and self._on_stop is not None:
@@ -163,6 +177,10 @@ def private_directory() -> Path:
     parent = tempfile.gettempdir()
     short = len(parent.encode()) <= _LONGEST_DIRECTORY
     return Path(tempfile.mkdtemp(prefix="coordsvc-", dir=parent if short else "/tmp"))
+
+
+def _send_line(writer: asyncio.StreamWriter, value: object) -> None:
+    writer.write(json.dumps(value).encode() + b"\n")
 
 
 def _send_go(writer: asyncio.StreamWriter, number: int, go: Go) -> None:

@@ -4,7 +4,16 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from coordsvc.chaos.record.history import CANCELLED, OK, UNCERTAIN, Kind, Operation, RoundView
+from coordsvc.chaos.record.history import (
+    CANCELLED,
+    ENDED,
+    OK,
+    PEER_WAIT,
+    UNCERTAIN,
+    Kind,
+    Operation,
+    RoundView,
+)
 from coordsvc_proto import messages as m
 from coordsvc_proto.membership import Membership, make_release
 from coordsvc_proto.probe import Answered
@@ -44,6 +53,7 @@ class Recorder:
         """The begin_loop of its last `rnd.end`."""
         self._disconnected_since_ahead = False
         self._gave_up_begin_loop = False
+        self._peer_waits: dict[int, Operation] = {}
         self._note("connect")
 
     def asked(self, request: m.Request) -> Answered:
@@ -111,6 +121,15 @@ class Recorder:
         timed_out = isinstance(request, m.Barrier) and operation.outcome == "BARRIER_TIMEOUT"
         if operation.use is not None and (operation.release is not None or timed_out):
             self._uses[operation.use[:3]] += 1
+
+    def peer_wait_began(self, number: int, what: str) -> None:
+        wait = Operation(*self._who, "other", self._clock(), name=PEER_WAIT + what)
+        self._peer_waits[number] = wait
+        self._sink(wait)
+
+    def peer_wait_ended(self, number: int) -> None:
+        wait = self._peer_waits.pop(number)
+        wait.end, wait.outcome = self._clock(), ENDED
 
     def disconnected(self) -> None:
         self._disconnected_since_ahead = True

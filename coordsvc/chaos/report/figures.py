@@ -36,7 +36,7 @@ class Figures:
 
 def figures(history: History) -> Figures:
     starts = history.round_starts()
-    fired = [fault for fault in history.faults if fault.fired]
+    fired = history.fired_faults()
     commits, highest = [time for time, _ in starts[:1]], starts[0][1].step if starts else 0
     for time, view in starts:
         if view.step > highest:

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -37,7 +38,8 @@ def spans(history: History, end: float) -> dict[int, list[Span]]:
             key=lambda each: each.incarnation,
         ):
             row.add_life(list(life))
-        found[task] = row.finish(end)
+        waits = [each for each in operations[task] if each.peer_wait]
+        found[task] = list(_with_peer_waits(row.finish(end), waits))
     return found
 
 
@@ -58,6 +60,29 @@ def thinned(row: list[Span], width: float) -> Iterator[Span]:
         middle = first.start + work
         yield replace(first, end=middle, state="computing", detail=detail)
         yield replace(first, start=middle, end=rest[-1].end, state="waiting", detail=detail)
+
+
+def _with_peer_waits(row: list[Span], waits: list[Operation]) -> Iterator[Span]:
+    """Takes them out of the computing. They come from any thread, so they may overlap anything."""
+    upcoming = deque(waits)
+    begun: list[Operation] = []
+    for span in row:
+        while upcoming and upcoming[0].start < span.end:
+            begun.append(upcoming.popleft())
+        if span.state != "computing":
+            yield span
+            continue
+        # A wait that its process's death cut short has no end, and must not reach a later life.
+        begun = [e for e in begun if e.ended > span.start and e.incarnation >= span.incarnation]
+        time = span.start
+        for wait in begun:
+            if wait.incarnation == span.incarnation and (end := min(wait.ended, span.end)) > time:
+                if wait.start > time:
+                    yield replace(span, start=time, end=(time := wait.start))
+                detail = f"for its peers, in a {wait.peer_wait}"
+                yield replace(span, start=time, end=(time := end), state="waiting", detail=detail)
+        if time < span.end:
+            yield replace(span, start=time)
 
 
 def _left_out(history: History) -> dict[tuple[int, int], float]:
@@ -140,5 +165,5 @@ class _Row:
         """The others may have gone on while it computed, waited or was frozen."""
         last = self._changes[-1]
         if last.state in ("computing", "waiting") and last.start < self._out_at < time:
-            detail = f"left out, while {last.state} {last.detail}"
+            detail = f"left out {last.detail}"
             self._changes.append(replace(last, start=self._out_at, state="unsynced", detail=detail))

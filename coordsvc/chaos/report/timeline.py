@@ -112,8 +112,7 @@ def _data(history: History) -> dict[str, Any]:
         ],
         "faults": [
             (_ms(fault.start), _ms(fault.end or end), fault.kind, fault.tasks, text(str(fault)))
-            for fault in history.faults
-            if fault.fired
+            for fault in history.fired_faults()
         ],
         "events": sorted((_ms(each.time), text(each.message)) for each in history.events),
         "texts": list(texts),
@@ -121,7 +120,8 @@ def _data(history: History) -> dict[str, Any]:
 
 
 def _fault_table(figures: Figures) -> Markup | None:
-    fired = [cost for cost in figures.costs if cost.fault.fired][:_MOST_ROWS]
+    fired = [cost for cost in figures.costs if cost.fault.fired]
+    fired = sorted(fired, key=lambda cost: cost.fault.start)[:_MOST_ROWS]
     rows = (
         (f"{cost.fault.start:.1f} s", cost.fault, _seconds(cost.stall), _seconds(cost.rejoin))
         for cost in fired

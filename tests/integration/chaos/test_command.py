@@ -10,7 +10,7 @@ import textwrap
 
 import pytest
 
-from coordsvc.chaos.inject.schedule import KINDS, RELAY_KINDS
+from coordsvc.chaos.inject.schedule import DATA_KINDS, KINDS, RELAY_KINDS
 from coordsvc.chaos.record.history_file import load
 from coordsvc.chaos.report.shell import pasteable
 from tests.support.harness import ROOT, is_dead
@@ -164,6 +164,19 @@ def test_a_job_that_ends_before_any_fault_proves_nothing(chaos):
     assert "INCONCLUSIVE: no fault fired" in run.out
 
 
+@pytest.mark.slow
+def test_link_faults_prove_nothing_about_a_program_with_no_data_links(chaos):
+    run = chaos("-n", 2, "--faults", "cut-link,stall-peers", "--duration", 2)
+    assert run.wait() == 1
+    assert "INCONCLUSIVE: no fault fired, since the workers opened no data link" in run.out
+
+
+def test_all_is_spelled_out_in_the_command_that_repeats_the_run(chaos, tmp_path):
+    chaos("-n", 2, "--faults", "all", "--interval", 1000, steps=2).wait()
+    repeat = json.loads((tmp_path / "out/verdict.json").read_text())["repeat"]
+    assert f" --faults {','.join(KINDS + DATA_KINDS)} " in repeat
+
+
 def test_ctrl_c_leaves_a_history_and_no_process_not_even_a_paused_one(chaos, tmp_path):
     run = chaos("-n", 2, "--faults", "pause", "--heartbeat-timeout", 600, source=looping())
     run.expect("SIGSTOP")
@@ -196,6 +209,7 @@ def test_bad_flags_start_nothing_and_overwrite_nothing(chaos, tmp_path):
     runs = {
         "'melt' is no kind of fault": chaos("-n", 2, "--faults", "kill,melt"),
         "give -n and a program": chaos(),
+        "needs a link between two workers": chaos("-n", 1, "--faults", "cut-peers"),
         "is not empty": chaos("-n", 2),
     }
     for said, run in runs.items():

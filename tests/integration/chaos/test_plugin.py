@@ -134,6 +134,8 @@ async def test_a_test_that_cannot_mean_what_it_says_is_told_so(cluster, command)
         await cluster.wait_for(0, status="lost")
     with pytest.raises(LookupError, match="task 1 has not been started"):
         await cluster.kill(1)
+    with pytest.raises(RuntimeError, match=r"mark the test with .*data_links=True"):
+        await cluster.cut_links(0)
     async with hold:
         await cluster.kill(0)
     with pytest.raises(AssertionError, match="has exited already"):
@@ -204,6 +206,14 @@ def test_in_a_user_s_own_suite(python, tmp_path):
             passed = next(each for each in cluster._rig.history.operations if each.release)
             passed.ok = False
 
+        @pytest.mark.coordsvc(data_links=True)
+        async def test_cuts_links_that_nothing_uses(cluster):
+            await cluster.start(COMMAND, 1)
+            await cluster.cut_links(0)
+
+        async def test_has_a_bug_in_the_background(cluster):
+            cluster._testbed.call(lambda: 1 / 0)
+
         @pytest.mark.coordsvc(heartbeat=1)
         async def test_misspells_a_setting(cluster):
             pass
@@ -212,9 +222,11 @@ def test_in_a_user_s_own_suite(python, tmp_path):
     flags = ("-s", "-p", "no:cacheprovider", "--strict-markers", "--basetemp", tmp_path / "tmp")
     run = python("-m", "pytest", "--rootdir", tmp_path, "-c", "/dev/null", *flags, tmp_path)
     assert run.wait() == 1
-    assert "1 failed, 2 passed, 2 errors" in run.out
+    assert "1 failed, 4 passed, 4 errors" in run.out
+    assert "The fault cut-peers task 0 met no traffic" in run.out
+    assert re.search("ERROR .*test_has_a_bug_in_the_background", run.out)
     assert "loaded ['coordsvc', 'coordsvc.pytest_plugin']" in run.out
     assert all(map(is_dead, re.search(r"pids (\d+) (\d+)", run.out).groups()))
     assert "FAILED: the run broke no-early-release" in run.out
     assert "pytest.mark.coordsvc takes only reconnect_grace=, heartbeat_timeout=" in run.out
-    assert len(list(tmp_path.glob("tmp/coordsvc?/timeline.html"))) == 2
+    assert len(list(tmp_path.glob("tmp/coordsvc?/timeline.html"))) == 3

@@ -8,7 +8,7 @@ import pytest
 
 from coordsvc.chaos.check.checkers import violations
 from coordsvc.chaos.check.verdict import Verdict
-from coordsvc.chaos.record.history import Event, Fault, History, Operation
+from coordsvc.chaos.record.history import ENDED, PEER_WAIT, Event, Fault, History, Operation
 from coordsvc.chaos.report import timeline
 from coordsvc.chaos.report.spans import spans
 from tests.integration.chaos.conftest import HOSTILE
@@ -31,6 +31,11 @@ def test_a_stall_is_shared_out_between_faults_that_overlap(told):
 def test_a_delay_is_not_blamed_for_the_absence_of_a_task_that_was_out_already(told):
     told.faults.append(Fault("delay", (1,), 6.2, 6.3, fired=True))
     assert Verdict.of(told).figures.costs[1].rejoin is None
+
+
+def test_a_fault_that_waited_for_its_link_is_charged_from_when_it_struck(told):
+    told.faults.insert(0, Fault("cut-link", (0, 1), 4.5, 5.0, fired=True))
+    assert [cost.stall for cost in Verdict.of(told).figures.costs] == [1, 0.5]
 
 
 def test_a_run_passes_only_if_a_fault_fired_and_progress_was_judged(told):
@@ -105,6 +110,32 @@ def test_the_spans_of_the_victim_and_the_survivor(told):
     assert [(each.start, each.end) for each in rows[0] if each.state != "computing"] == [(4, 4.5)]
 
 
+def add_peer_wait(history, task, incarnation, what, start, end=None):
+    wait = Operation(task, incarnation, "other", start, name=PEER_WAIT + what)
+    history.operations.append(wait if end is None else replace(wait, end=end, outcome=ENDED))
+
+
+def test_waits_for_peers_are_taken_out_of_the_computing(told):
+    before = Verdict.of(told).as_json()
+    add_peer_wait(told, 0, 1, "sum", 3.2, 3.6)
+    add_peer_wait(told, 0, 1, "sum", 3.4, 4.2)  # From another thread, and on into a barrier.
+    add_peer_wait(told, 1, 1, "sum", 3.25)  # It dies there.
+    add_peer_wait(told, 1, 2, "copy", 6.5, 6.75)
+    rows = spans(told, 9.5)
+    assert [(each.start, each.end, each.state) for each in rows[0] if 3 <= each.start < 5] == [
+        (3, 3.2, "computing"),
+        (3.2, 3.6, "waiting"),
+        (3.6, 4, "waiting"),
+        (4, 4.5, "waiting"),
+        (4.5, 5.5, "computing"),
+    ]
+    assert [(each.start, each.end, each.detail) for each in rows[1] if each.state == "waiting"] == [
+        (3.25, 3.5, "for its peers, in a sum"),
+        (6.5, 6.75, "for its peers, in a copy"),
+    ]
+    assert Verdict.of(told).as_json() == before
+
+
 class Page(HTMLParser):
     def __init__(self, history, path):
         super().__init__()
@@ -142,6 +173,7 @@ def test_a_long_run_is_thinned_without_losing_time_or_a_death(told, tmp_path, mo
                 found[row["task"], state] = found.get((row["task"], state), 0) + end - start
         return found, sum(len(row["spans"]) for row in page.data["rows"])
 
+    add_peer_wait(told, 0, 1, "sum", 1.25, 1.5)
     times, count = totals(Page(told, tmp_path / "whole.html"))
     monkeypatch.setattr(timeline, "_MOST_SPANS", 8)
     thin_times, thin_count = totals(Page(told, tmp_path / "thin.html"))
