@@ -1,12 +1,14 @@
 """Work that every task sets off once must not add up to O(N^2). It is counted, not timed."""
 
+import gc
+import sys
 from collections import OrderedDict
 
 import pytest
 
 from coordsvc_client import BarrierMismatch, BarrierTimeout
 from coordsvc_proto.taskset import TaskSet
-from tests.scenarios.story import raised
+from tests.scenarios.story import Story, raised
 
 TASKS = 100
 LINEAR = 10 * TASKS
@@ -118,3 +120,40 @@ def test_tasks_that_return_in_turn_from_their_grace(story, kind):
     for call in calls:
         assert call.result if kind == "release" else raised(call, BarrierMismatch)
     assert 0 < len(looks) < LINEAR
+
+
+def lines_for_a_status(tasks, *, brief):
+    """The lines that the core runs to answer it."""
+    story, lines = Story(), 0
+    joiner, *waiting, _ = members = story.running(tasks)
+    for task in members:
+        task.report({"loss": 1.0}, step=0)
+    joiner = story.restart(joiner)
+    for task in waiting:
+        task.barrier("sync")
+    handle = story.core.handle
+
+    def count(frame, event, argument):
+        nonlocal lines
+        lines += event == "line"
+        return count
+
+    def counted_handle(event, now):
+        gc.disable()  # Or finalizers of other tests' objects would be counted.
+        outer = sys.gettrace()
+        sys.settrace(count)
+        try:
+            return handle(event, now)
+        finally:
+            sys.settrace(outer)
+            gc.enable()
+
+    story.core.handle = counted_handle
+    assert joiner.status(brief=brief).result.synced == tasks - 1
+    return lines
+
+
+@pytest.mark.parametrize("brief", [True, False])
+def test_only_a_brief_status_costs_the_same_at_any_size(brief):
+    small, large = (lines_for_a_status(each, brief=brief) for each in (4, TASKS))
+    assert large == small if brief else large > small + TASKS
