@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from coordsvc.core.barriers.base import Gathering
+from coordsvc.core.barriers.base import OpenBarrier
 from coordsvc.core.jobs.client import Client, OpenCall
 from coordsvc.core.jobs.job import Job
 from coordsvc.core.jobs.reports import Reports, summarize
@@ -55,7 +55,7 @@ def job_status(job: Job) -> JobStatus:
         job_summary(job),
         tasks={task.id: _client_status(job, task, held_up.get(task.id)) for task in tasks},
         observers=tuple(_client_status(job, each, None) for each in clients if each.is_observer),
-        waits=tuple(gathering.explain() for gathering in job.barriers.gatherings()),
+        waits=tuple(barrier.explain() for barrier in job.barriers.occupied()),
         metrics=summarize(task.reports for task in tasks if task.reports),
     )
 
@@ -65,8 +65,8 @@ def take_census(jobs: Iterable[Job]) -> Census:
     for job in jobs:
         census.jobs[job.state] += 1
         census.tasks.update(client.state for client in job.roster.clients.values())
-        for gathering in job.barriers.gatherings():
-            census.longest_wait = max(census.longest_wait, gathering.longest_wait)
+        for barrier in job.barriers.occupied():
+            census.longest_wait = max(census.longest_wait, barrier.longest_wait)
     return census
 
 
@@ -75,9 +75,9 @@ def _held_up(job: Job) -> dict[int, str]:
     clients = job.roster.clients.items()
     idle = TaskSet.of(id_ for id_, each in clients if id_ >= 0 and not each.barrier_waits())
     names: dict[int, str] = {}
-    for gathering in sorted(job.barriers.gatherings(), key=lambda each: -each.longest_wait):
-        if blamed := gathering.missing() & idle:
-            name = _place_name(job, next(iter(gathering.waits.values())))
+    for barrier in sorted(job.barriers.occupied(), key=lambda each: -each.longest_wait):
+        if blamed := barrier.missing() & idle:
+            name = _place_name(job, next(iter(barrier.waits.values())))
             names |= dict.fromkeys(blamed, name or "")
             idle -= blamed
     return names
@@ -104,7 +104,7 @@ def _client_status(job: Job, client: Client, holding_up: str | None) -> TaskStat
 
 
 def _place_name(job: Job, call: OpenCall) -> str | None:
-    if isinstance(call.place, Gathering):
+    if isinstance(call.place, OpenBarrier):
         name = call.place.name
         return name if call is call.client.wait or call.threaded else f"side barrier {name}"
     key = job.keys.awaited_by(call)

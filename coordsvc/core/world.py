@@ -6,7 +6,7 @@ from coordsvc.core.effects import Effects, LogLine, Send, Write
 from coordsvc.core.events import Link
 from coordsvc.core.links import Links
 from coordsvc.core.persistence.records import Record, RecordKey
-from coordsvc.core.persistence.write_marks import Lineage
+from coordsvc.core.persistence.write_marks import WriteMarks
 from coordsvc.core.timers import Timer, Timers
 from coordsvc.core.timing import Timing
 from coordsvc_proto.messages import Error, Goodbye, ServerBody
@@ -37,7 +37,7 @@ class Scope:
     def __init__(self, world: World, job: str) -> None:
         self.world = world
         self.job = job
-        self.lineage = Lineage(world.instance)
+        self.write_marks = WriteMarks(world.instance)
         self._stale_keys: list[RecordKey] = []
         self._last_writing_event = -1
 
@@ -56,13 +56,13 @@ class Scope:
         if self._last_writing_event != self.world.events_handled:
             # One event's writes are stored together or not at all, so they count as one.
             self._last_writing_event = self.world.events_handled
-            writes.extend(Write(self.job, *each) for each in self.lineage.advance())
+            writes.extend(Write(self.job, *each) for each in self.write_marks.advance())
         writes.append(Write(self.job, key, record))
         writes.extend(Write(self.job, stale, None) for stale in self._stale_keys)
         self._stale_keys.clear()
 
     def send(self, body: ServerBody, to: list[tuple[Link, int]]) -> None:
-        self.world.effects.sends.append(Send(body, to, self.lineage.mark))
+        self.world.effects.sends.append(Send(body, to, self.write_marks.mark))
 
     def erase_with_next_write(self, key: RecordKey) -> None:
         """For a record that is harmless if it survives a crash, and not worth a write."""

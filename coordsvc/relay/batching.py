@@ -47,7 +47,7 @@ class _Task:
     """When it called the last barrier of all that it has passed. No later timeout began earlier."""
 
 
-class Linger:
+class BatchingPolicy:
     def __init__(self) -> None:
         self._jobs: dict[str, _Job] = {}
         self._tasks: dict[int, _Task] = {}

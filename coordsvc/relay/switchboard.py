@@ -10,7 +10,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from coordsvc.relay.batch import Batch
-from coordsvc.relay.batching import Linger
+from coordsvc.relay.batching import BatchingPolicy
 from coordsvc_proto import coordinator_pb2 as pb
 from coordsvc_proto import limits
 from coordsvc_proto.messages import Relayed
@@ -59,7 +59,7 @@ class Switchboard:
     def __init__(self, relayed: Relayed) -> None:
         self.batch = Batch()
         self._relayed = relayed
-        self._linger = Linger()
+        self._batching = BatchingPolicy()
         self._routes: dict[int, tuple[Line, int]] = {}
         self._fences: dict[int, Callable[[], None]] = {}
         self._last_slot = 0
@@ -79,9 +79,9 @@ class Switchboard:
             call = frame.call
             request = call.WhichOneof("request")
             line.reads_ahead += request in _READS
-            seconds = self._linger.on_call(slot, call, request, now)
+            seconds = self._batching.on_call(slot, call, request, now)
         elif kind == "hello":
-            self._linger.on_hello(slot, frame.hello)
+            self._batching.on_hello(slot, frame.hello)
         self.batch.add(frame.SerializeToString(), now + seconds if seconds > 0 else _AT_ONCE)
         if kind == "detach":
             self._forget(slot)
@@ -97,7 +97,7 @@ class Switchboard:
                 own_slots, call_ids = recipients.setdefault(route[0], ([], []))
                 own_slots.append(route[1])
                 call_ids.append(call_id)
-                self._linger.on_answer(slot, call_id, is_release)
+                self._batching.on_answer(slot, call_id, is_release)
         if recipients:
             body = self._body(frame, kind)
             for line, (own_slots, call_ids) in recipients.items():
@@ -131,7 +131,7 @@ class Switchboard:
 
     def take(self) -> bytes:
         """The next message for the stream above."""
-        self._linger.on_sent()
+        self._batching.on_sent()
         return self.batch.take()
 
     def _body(self, frame: pb.ServerFrame, kind: str | None) -> Body:
@@ -161,7 +161,7 @@ class Switchboard:
     def _forget(self, slot: int) -> None:
         line, own = self._routes.pop(slot)
         del line.slots[own]
-        self._linger.on_gone(slot)
+        self._batching.on_gone(slot)
 
     def _free_slot(self) -> int:
         while True:

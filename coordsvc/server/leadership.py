@@ -1,4 +1,4 @@
-"""A coordinator's terms of office: it leads while the store is its own, and else stands by."""
+"""A coordinator leads while the store is its own, and else stands by. Each such spell is a term."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from coordsvc.store import Deposed, Store
 _log = logging.getLogger("coordsvc.server")
 
 
-class Office:
+class Leadership:
     def __init__(self, timing: Timing, store: Store) -> None:
         self.streams = Streams()
         self.health = Health()
@@ -33,7 +33,7 @@ class Office:
             raise NotLeading
         return self._engine
 
-    async def take(self) -> None:
+    async def start_term(self) -> None:
         stored = await self._store.load()
         engine = Engine(self._timing, self._store, stored, self.streams.deliver, self.metrics)
         self._engine = engine
@@ -43,12 +43,12 @@ class Office:
         if stored:
             _log.info("restored %d %s", len(stored), "job" if len(stored) == 1 else "jobs")
 
-    async def hold(self) -> None:
+    async def run(self) -> None:
         """Until cancelled. Each term starts from the store, and keeps nothing of the last."""
         while True:
             try:
                 if self._engine is None:
-                    await self.take()
+                    await self.start_term()
                 await self._serve_term()
             except Deposed as cause:
                 _log.warning("no longer leading: %s", cause)

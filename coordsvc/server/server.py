@@ -15,7 +15,7 @@ from coordsvc.server.access.guard import OPEN, Access
 from coordsvc.server.access.unauthenticated import UnauthenticatedConnections
 from coordsvc.server.addresses import ListenError, bind, bindable, from_here, is_exposed, resolved
 from coordsvc.server.engine import NotLeading
-from coordsvc.server.leadership import Office
+from coordsvc.server.leadership import Leadership
 from coordsvc.server.listening import (
     add_services,
     guarded_server,
@@ -73,8 +73,8 @@ class Server:
         self._timeouts = admin.Timeouts(heartbeat_timeout, timing.reconnect_grace)
         self._store = store or MemoryStore()
         self._names_its_store = store is not None
-        self._office = Office(timing, self._store)
-        self._jax = JaxService(jax, self._office, heartbeat_timeout) if jax else None
+        self._leadership = Leadership(timing, self._store)
+        self._jax = JaxService(jax, self._leadership, heartbeat_timeout) if jax else None
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
@@ -85,7 +85,7 @@ class Server:
             if self._http_listen is not None:
                 await self._serve_http(self._http_listen, stack)
             if not self._store.elects:
-                await self._office.take()
+                await self._leadership.start_term()
             await self._serve_grpc(numeric, stack)
             await self._serve_jax(jax_numeric, stack)
             self._background = Background()
@@ -93,7 +93,7 @@ class Server:
             if self._access.is_guarded:
                 self._unauthenticated.ports = self._ports
                 self._background.start(self._unauthenticated.keep_out())
-            self._background.start(self._office.hold())
+            self._background.start(self._leadership.run())
             self._stack = stack.pop_all()
         if self._names_its_store:
             _log.info("keeping jobs in %s", self._store)
@@ -116,7 +116,7 @@ class Server:
         return bindable(address, numeric)
 
     async def _serve_grpc(self, numeric: list[Address], stack: AsyncExitStack) -> None:
-        self._grpc = guarded_server(self._access, self._office.health, self._timeouts)
+        self._grpc = guarded_server(self._access, self._leadership.health, self._timeouts)
         self._add_services()
         self.address = bind(self._grpc, self._access, self.address, numeric)
         self._ports.add(self.address.port)
@@ -144,7 +144,7 @@ class Server:
         numeric = permitted(address, "--http-listen", self._access)
         if address.port and address.port == self.address.port:
             raise ListenError("--listen and --http-listen have the same port; give each its own")
-        http = HttpServer(partial(respond, self._office), self._access)
+        http = HttpServer(partial(respond, self._leadership), self._access)
         stack.push_async_callback(http.stop)
         try:
             address = address._replace(port=await http.start(numeric))
@@ -178,18 +178,18 @@ class Server:
         for kind, name in admin.METHODS.items():
             methods[name] = grpc.unary_unary_rpc_method_handler(partial(self._command, kind))
         methods["GetTimeouts"] = grpc.unary_unary_rpc_method_handler(self._get_timeouts)
-        add_services(self._grpc, methods, self._office.health, self._unauthenticated)
+        add_services(self._grpc, methods, self._leadership.health, self._unauthenticated)
 
     async def _session(self, batches: AsyncIterator[bytes], context: Context) -> None:
         self._unauthenticated.vouch_for(context.peer())
         try:
-            await self._office.streams.serve(self._office.engine, batches, context)
+            await self._leadership.streams.serve(self._leadership.engine, batches, context)
         except NotLeading as state:
             await context.abort(grpc.StatusCode.UNAVAILABLE, str(state))
 
     async def _get_timeouts(self, _: bytes, context: Context) -> bytes:
         self._unauthenticated.vouch_for(context.peer())
-        if not self._office.leads:
+        if not self._leadership.leads:
             await context.abort(grpc.StatusCode.UNAVAILABLE, wire.NOT_LEADING)
         return wire.serialize(self._timeouts)
 
@@ -199,7 +199,7 @@ class Server:
             command = wire.parse(kind, request)
             if self._jax is not None and isinstance(command, admin.ReportExitRequest):
                 command = self._jax.on_exit(command)
-            reply = await self._office.engine.ask(command)
+            reply = await self._leadership.engine.ask(command)
         except Invalid as invalid:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(invalid))
         except NotLeading as state:

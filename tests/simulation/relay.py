@@ -24,7 +24,7 @@ class Relay(Process):
     @property
     def size(self):
         board = self._switchboard
-        return len(board._routes) + len(board._linger._tasks) + len(board._linger._jobs)
+        return len(board._routes) + len(board._batching._tasks) + len(board._batching._jobs)
 
     def restart_after(self, seconds):
         """Having no state, it is dead for as long as it has no stream above."""

@@ -27,11 +27,11 @@ class Context:
     ledger: Ledger
     drop_out: Callable[[Client, str], None]
     go_on_to_begin_loop: Callable[[list[OpenCall], Released], None]
-    unsettled: dict["Gathering", None] = field(default_factory=dict)
+    unsettled: dict["OpenBarrier", None] = field(default_factory=dict)
     """Barriers to look at again before the event ends. No others are, to keep arrivals O(1)."""
 
 
-class Gathering(ABC):
+class OpenBarrier(ABC):
     """One use of a barrier. It decides nothing on arrival; every outcome comes from `settle`."""
 
     def __init__(self, context: Context, name: str) -> None:

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from coordsvc.core.barriers.base import Context, describe_groups
 from coordsvc.core.barriers.lateness import note_lateness
-from coordsvc.core.barriers.quorum import QuorumGathering
+from coordsvc.core.barriers.quorum import QuorumBarrier
 from coordsvc.core.jobs.client import Client, OpenCall, Refusal
 from coordsvc.core.timers import Timer
 from coordsvc_proto.messages import BeginLoop, Error, ErrorCode, OnTimeout, RoundStarted, StepStale
 from coordsvc_proto.taskset import TaskSet
 
 
-class BeginLoopBarrier(QuorumGathering):
+class BeginLoopBarrier(QuorumBarrier):
     def __init__(self, context: Context) -> None:
         super().__init__(context, "begin_loop", None)
         self.synced_waits: dict[int, OpenCall] = {}

@@ -1,8 +1,8 @@
 """Barriers inside a round."""
 
-from coordsvc.core.barriers.base import Ballot, Context, Gathering, check_task_set
+from coordsvc.core.barriers.base import Ballot, Context, OpenBarrier, check_task_set
 from coordsvc.core.barriers.lateness import note_lateness
-from coordsvc.core.barriers.pending_outcomes import Untold
+from coordsvc.core.barriers.pending_outcomes import PendingOutcomes
 from coordsvc.core.jobs.client import Client, OpenCall, Refusal
 from coordsvc.core.persistence.records import BarrierKey
 from coordsvc_proto import limits
@@ -14,7 +14,7 @@ class InRoundBarriers:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.open: dict[BarrierKey, _Use] = {}
-        self.missed = Untold(context.scope, "missed timeout")
+        self.missed = PendingOutcomes(context.scope, "missed timeout")
         """Without these, a late arrival at a use that timed out would count toward the next."""
         self.waiting = 0
 
@@ -77,7 +77,7 @@ class InRoundBarriers:
                 )
 
 
-class _Use(Gathering):
+class _Use(OpenBarrier):
     """Open from its first arrival until nobody waits at it."""
 
     def __init__(self, barriers: InRoundBarriers, key: BarrierKey, first: Barrier) -> None:

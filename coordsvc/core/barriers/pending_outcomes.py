@@ -12,14 +12,14 @@ from coordsvc_proto.taskset import TaskSet
 @dataclass(slots=True, eq=False)
 class _Outcome:
     record: OutcomeRecord
-    untold: int
+    tasks_left: int
     told: set[int] = field(default_factory=set)
 
     def is_owed_to(self, task_id: int) -> bool:
         return task_id in self.record.owed_to and task_id not in self.told
 
 
-class Untold:
+class PendingOutcomes:
     """Each outcome is stored once, with a small record for each task told, so telling is O(1)."""
 
     def __init__(self, scope: Scope, kind: OutcomeKind) -> None:
@@ -67,7 +67,7 @@ class Untold:
         for mark in told:
             if mark.kind == self._kind:
                 self._outcomes[mark.outcome_id].told.add(mark.task_id)
-                self._outcomes[mark.outcome_id].untold -= 1
+                self._outcomes[mark.outcome_id].tasks_left -= 1
 
     def _list(self, record: OutcomeRecord) -> None:
         outcome = self._outcomes[record.id] = _Outcome(record, len(record.owed_to))
@@ -76,10 +76,10 @@ class Untold:
         self.payload_bytes += _payload_bytes(record)
 
     def _mark_told(self, outcome: _Outcome, task_id: int) -> None:
-        if outcome.untold == 1:
+        if outcome.tasks_left == 1:
             self._forget(outcome)
             return
-        outcome.untold -= 1
+        outcome.tasks_left -= 1
         outcome.told.add(task_id)
         mark = ToldRecord(self._kind, outcome.record.id, task_id)
         self._scope.store((self._kind, mark.outcome_id, task_id), mark)

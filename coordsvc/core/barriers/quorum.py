@@ -1,12 +1,12 @@
 """When a cold job may start, at begin_loop or at a set-up barrier."""
 
-from coordsvc.core.barriers.base import Context, Gathering
+from coordsvc.core.barriers.base import Context, OpenBarrier
 from coordsvc.core.jobs.client import OpenCall
 from coordsvc.core.timers import Timer
 from coordsvc_proto.taskset import TaskSet
 
 
-class QuorumGathering(Gathering):
+class QuorumBarrier(OpenBarrier):
     """Waits for a whole set, dead or alive, and for less once the join timeout has passed."""
 
     def __init__(self, context: Context, name: str, tasks: TaskSet | None) -> None:

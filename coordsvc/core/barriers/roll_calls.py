@@ -1,6 +1,6 @@
 """Roll calls: the tasks that are still there agree on who they are."""
 
-from coordsvc.core.barriers.base import Ballot, Context, Gathering, check_task_set
+from coordsvc.core.barriers.base import Ballot, Context, OpenBarrier, check_task_set
 from coordsvc.core.jobs.client import Client, OpenCall, Refusal
 from coordsvc.core.persistence.records import Presence
 from coordsvc.core.xla_requests import RollCall
@@ -40,7 +40,7 @@ class RollCalls:
             use.touch()
 
 
-class _Use(Gathering):
+class _Use(OpenBarrier):
     def __init__(self, calls: RollCalls, first: RollCall) -> None:
         super().__init__(calls.context, first.name)
         self.ballot = Ballot()

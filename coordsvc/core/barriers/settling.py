@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
-from coordsvc.core.barriers.base import Context, Gathering, describe_groups
+from coordsvc.core.barriers.base import Context, OpenBarrier, describe_groups
 from coordsvc.core.barriers.begin_loop import BeginLoopBarrier
 from coordsvc.core.barriers.in_round import InRoundBarriers
-from coordsvc.core.barriers.quorum import QuorumGathering
+from coordsvc.core.barriers.quorum import QuorumBarrier
 from coordsvc.core.barriers.roll_calls import RollCalls
 from coordsvc.core.barriers.setup import SetupBarriers
 from coordsvc.core.barriers.side import SideBarriers
@@ -113,17 +113,17 @@ class Barriers:
 
     def on_grace_end(self, client: Client) -> None:
         for call in client.calls.values():
-            if isinstance(call.place, Gathering):
+            if isinstance(call.place, OpenBarrier):
                 call.place.touch()
 
     def settle(self, job_is_complete: Callable[[], bool]) -> None:
         roster, unsettled = self._context.roster, self._context.unsettled
         while unsettled:
-            gathering, _ = unsettled.popitem()
-            if isinstance(gathering, QuorumGathering) and job_is_complete():
+            barrier, _ = unsettled.popitem()
+            if isinstance(barrier, QuorumBarrier) and job_is_complete():
                 continue  # Latecomers must not start a job that is about to finish.
             number = roster.round.number
-            gathering.settle()
+            barrier.settle()
             if roster.round.number != number:
                 self.in_round.on_round_start()
                 self.roll_calls.recount()
@@ -134,11 +134,11 @@ class Barriers:
             self._fail_on_mismatch()
             self.settle(job_is_complete)
 
-    def gatherings(self) -> Iterator[Gathering]:
+    def occupied(self) -> Iterator[OpenBarrier]:
         """Those that somebody waits at."""
         uses = (self.setup.open.values(), self.in_round.open.values(), self.side.open.values())
         for group in ([self.begin_loop], *uses, self.roll_calls.open.values()):
-            yield from (gathering for gathering in group if gathering.waits)
+            yield from (barrier for barrier in group if barrier.waits)
 
     def _go_on_to_begin_loop(self, passed: list[OpenCall], released: Released) -> None:
         """Makes the calls that came along with this barrier's, as if they had just arrived.

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from coordsvc.core.barriers.base import Ballot, Context, check_task_set
-from coordsvc.core.barriers.quorum import QuorumGathering
+from coordsvc.core.barriers.quorum import QuorumBarrier
 from coordsvc.core.jobs.client import Client, OpenCall
 from coordsvc.core.persistence.records import Presence, SetupRecord
 from coordsvc_proto import limits
@@ -103,7 +103,7 @@ def _size(released: Released) -> int:
     return sum(map(len, released.payloads.values()))
 
 
-class _Use(QuorumGathering):
+class _Use(QuorumBarrier):
     def __init__(self, barriers: SetupBarriers, key: _UseKey) -> None:
         super().__init__(barriers.context, key[0], key[1])
         self.ballot = Ballot()

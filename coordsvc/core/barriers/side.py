@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from coordsvc.core.barriers.base import Ballot, Context, Gathering
-from coordsvc.core.barriers.pending_outcomes import Untold
+from coordsvc.core.barriers.base import Ballot, Context, OpenBarrier
+from coordsvc.core.barriers.pending_outcomes import PendingOutcomes
 from coordsvc.core.jobs.client import Client, OpenCall, refusal
 from coordsvc.core.persistence.records import SideArrivalRecord, SideKey
 from coordsvc_proto import checks, limits
@@ -16,7 +16,7 @@ class SideBarriers:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.open: dict[SideKey, _Use] = {}
-        self.unclaimed = Untold(context.scope, "side release")
+        self.unclaimed = PendingOutcomes(context.scope, "side release")
         """Without these, a retry after the release would open a new use, and wait there alone."""
 
     def arrive(self, call: OpenCall, request: SideBarrier) -> None:
@@ -94,7 +94,7 @@ class SideBarriers:
         )
 
 
-class _Use(Gathering):
+class _Use(OpenBarrier):
     def __init__(self, barriers: SideBarriers, first: SideBarrier) -> None:
         super().__init__(barriers.context, first.name)
         self.round = first.round

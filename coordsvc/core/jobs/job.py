@@ -170,7 +170,7 @@ class Job:
         self._count(client, +1)
 
     def _check_mark(self, hello: Hello) -> None:
-        verdict = self.scope.lineage.judge(hello.mark)
+        verdict = self.scope.write_marks.judge(hello.mark)
         if verdict is Verdict.MISSING:
             # The others may have acted on the lost writes too, so nobody can go on.
             who = "an observer" if hello.task_id is None else f"task {hello.task_id}"

@@ -16,7 +16,7 @@ def restore_job(scope: Scope, records: Collection[r.Record], expire: Callable[[]
         return [record for record in records if isinstance(record, kind)]
 
     (header,) = of_kind(r.JobRecord)
-    scope.lineage.restore(of_kind(r.SpanRecord))
+    scope.write_marks.restore(of_kind(r.SpanRecord))
     job = Job(scope, header, expire)
     grace = scope.world.timing.recovery_grace
     cause = f"it did not reconnect within {grace:g} s of the coordinator's restart"
@@ -30,7 +30,7 @@ def restore_job(scope: Scope, records: Collection[r.Record], expire: Callable[[]
     job.ledger.restore(of_kind(r.AnswerRecord), job.roster.clients)
     job.keys.restore(of_kind(r.KeyRecord))
     job.barriers.setup.restore(of_kind(r.SetupRecord))
-    for untold in (job.barriers.in_round.missed, job.barriers.side.unclaimed):
-        untold.restore(of_kind(r.OutcomeRecord), of_kind(r.ToldRecord))
+    for pending in (job.barriers.in_round.missed, job.barriers.side.unclaimed):
+        pending.restore(of_kind(r.OutcomeRecord), of_kind(r.ToldRecord))
     job.barriers.side.restore(of_kind(r.SideArrivalRecord))
     return job

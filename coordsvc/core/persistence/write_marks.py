@@ -21,7 +21,7 @@ class Verdict(Enum):
     TOO_OLD_TO_TELL = auto()
 
 
-class Lineage:
+class WriteMarks:
     def __init__(self, instance: str) -> None:
         self.mark = b""
         self._instance = instance

@@ -6,7 +6,7 @@ from urllib.parse import parse_qs
 from prometheus_client import generate_latest
 
 from coordsvc.server.engine import Engine, NotLeading
-from coordsvc.server.leadership import Office
+from coordsvc.server.leadership import Leadership
 from coordsvc.server.web import page
 from coordsvc.server.web.http import Response
 from coordsvc_proto import admin
@@ -18,16 +18,16 @@ _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 _ASSETS = {"/page.css": "text/css", "/page.js": "text/javascript"}
 
 
-async def respond(office: Office, target: str) -> Response:
+async def respond(leadership: Leadership, target: str) -> Response:
     path, _, query = target.partition("?")
     if path == "/metrics":
-        return Response(200, generate_latest(office.metrics.registry), _PROMETHEUS)
+        return Response(200, generate_latest(leadership.metrics.registry), _PROMETHEUS)
     if path in _ASSETS:
         return Response(200, files(__package__).joinpath(path[1:]).read_bytes(), _ASSETS[path])
     if path != "/":
         return Response(404, b"there is nothing here; try / or /metrics\n")
     try:
-        return await _page(office.engine, query)
+        return await _page(leadership.engine, query)
     except NotLeading as state:
         return Response(503, f"{state}; ask the one that leads\n".encode())
 

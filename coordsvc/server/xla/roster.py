@@ -1,4 +1,4 @@
-"""The JAX processes of one term of office: who is behind each call, and what became of them."""
+"""The JAX processes of one leader's term: who is behind each call, and what became of them."""
 
 import asyncio
 import secrets

@@ -8,7 +8,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from coordsvc.server.engine import NotLeading
-from coordsvc.server.leadership import Office
+from coordsvc.server.leadership import Leadership
 from coordsvc.server.streams import Context
 from coordsvc.server.xla import barriers, keys, life
 from coordsvc.server.xla.faults import Fault
@@ -40,9 +40,11 @@ _UNTIMED: dict[str, Callable[[Roster, Process, Any], Awaitable[Any]]] = {
 
 
 class JaxService:
-    def __init__(self, settings: JaxSettings, office: Office, heartbeat_timeout: float) -> None:
+    def __init__(
+        self, settings: JaxSettings, leadership: Leadership, heartbeat_timeout: float
+    ) -> None:
         self.settings = settings
-        self._office = office
+        self._leadership = leadership
         self._heartbeat_timeout = heartbeat_timeout
         self._last_roster: Roster | None = None
 
@@ -59,7 +61,7 @@ class JaxService:
         return life.on_exit(self._roster(), report)
 
     def _roster(self) -> Roster:
-        engine, streams = self._office.engine, self._office.streams
+        engine, streams = self._leadership.engine, self._leadership.streams
         if self._last_roster is None or self._last_roster.engine is not engine:
             self._last_roster = Roster(self.settings, engine, streams, self._heartbeat_timeout)
         return self._last_roster

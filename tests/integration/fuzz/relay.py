@@ -69,7 +69,7 @@ class _Channel:
         assert not self._carrying.done(), f"the shared stream ended: {self._carrying.result()}"
         await self._trunk.fence()
         board = self._trunk.switchboard
-        kept = (board._routes, board._fences, board._linger._jobs, board._linger._tasks)
+        kept = (board._routes, board._fences, board._batching._jobs, board._batching._tasks)
         assert not any(kept), f"the relay has kept {kept}"
 
     def unary_unary(self, path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from coordsvc.relay.batching import Linger
+from coordsvc.relay.batching import BatchingPolicy
 from coordsvc.relay.switchboard import Switchboard
 from tests.integration.fuzz.targets import run_seeds
 
@@ -18,7 +18,7 @@ def test_no_sequence_of_frames_harms_the_other_tasks_of_a_relay():
 
 
 def test_a_task_that_is_never_forgotten_is_found(monkeypatch):
-    monkeypatch.setattr(Linger, "on_gone", lambda linger, slot: None)
+    monkeypatch.setattr(BatchingPolicy, "on_gone", lambda policy, slot: None)
     with pytest.raises(AssertionError, match="has kept"):
         run_seeds("relay_frames", range(30))
 
