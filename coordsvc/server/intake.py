@@ -24,15 +24,18 @@ def events(stream: int, batch: bytes) -> Iterator[Event]:
     """Raises `Invalid` if it is no batch. Arrivals in a row that are alike make one event."""
     run: Arrivals | None = None
     calls: CallsBySlot = {}
+    last_message = shared = None
     for frame in wire.client_frames(batch):
         call, slot, request = frame.call, frame.slot, None
         if (name := call.WhichOneof("request")) in _ARRIVALS:
             call_id, acks, waited = call.id, call.acks, call.waited
-            data = getattr(call, name).SerializeToString()
+            if (message := getattr(call, name)) != last_message:
+                last_message, data = message, message.SerializeToString()
+                shared = _shared_request(name, data) if len(data) <= _LARGEST_SHARED else None
             # The checks of a `Call`, which would take longer to build than to carry out.
             sound = 0 < call_id <= MAX_CALL_ID and 0 <= waited < inf
-            if sound and len(acks) <= limits.MAX_OPEN_CALLS and len(data) <= _LARGEST_SHARED:
-                request = _shared_request(name, data)
+            if sound and len(acks) <= limits.MAX_OPEN_CALLS:
+                request = shared
         if run and (request is not run.request or slot in calls or len(calls) == _MOST_TOGETHER):
             yield run
             run, calls = None, {}
