@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks import systems
 from benchmarks.results import Row, Unit
-from benchmarks.sections import barrier, goodput, growth, shared, stall
+from benchmarks.sections import barrier, goodput, growth, shared, stall, step_round
 from benchmarks.table import show
 
 _BLUE, _SKY, _GREY = "#0b5cad", "#56a8e8", "#8a8f98"
@@ -15,6 +15,7 @@ _COLOURS = {
     systems.BLOCKING.label: _SKY,
     systems.JAX.label: "#e08a00",
     systems.LIGHTHOUSE.label: "#c8447c",
+    systems.TORCHFT.label: "#7a4fb5",
     systems.TCP_STORE.label: "#159a74",
 }
 _STYLE = {
@@ -53,7 +54,12 @@ def draw(rows: Sequence[Row], caption: str, path: Path) -> None:
 
 
 def _round_times(axes: Any, rows: list[Row]) -> None:
-    axes.set_title("A barrier round, one connection a task")
+    axes.set_title("A step's round, one connection a task")
+    _curves(axes, rows, lambda row: row.median)
+
+
+def _barrier_times(axes: Any, rows: list[Row]) -> None:
+    axes.set_title("One barrier, one connection a task")
     _curves(axes, rows, lambda row: row.median)
 
 
@@ -89,7 +95,7 @@ def _growth(axes: Any, rows: list[Row]) -> None:
 
 def _curves(axes: Any, rows: list[Row], value: Callable[[Row], float | None]) -> None:
     axes.set_yscale("log")
-    for system in systems.WITH_CLIENTS:
+    for system in (*systems.WITH_CLIENTS, systems.TORCHFT):
         style: dict[str, object] = {"color": _colour(system.label), "lw": 1.3 + system.is_ours}
         if system.module == "floor":
             style |= {"linestyle": "--" if system.is_async else ":", "markersize": 0}
@@ -143,7 +149,8 @@ def _cpu(row: Row) -> float | None:
 _PANELS: list[tuple[Callable[[Any, list[Row]], None], list[str]]] = [
     (_stalls, [stall.KILL]),
     (_step_rates, [goodput.WHAT]),
-    (_round_times, [barrier.WHAT]),
+    (_round_times, [step_round.WHAT]),
+    (_barrier_times, [barrier.WHAT]),
     (_arrival_costs, [barrier.WHAT]),
     (_shared_costs, [shared.WHAT]),
     (_growth, [f"{growth.WHAT}, {name}" for name in growth.WORKLOADS.values()]),
