@@ -2,6 +2,9 @@
 
 Each line is an object with one key, which names its kind. Fields have the names that they have in
 `history.py`, and are left out where they have their defaults. Bytes are in hexadecimal.
+
+Version 2 adds an operation's `ahead` and `awaited`, for `rnd.end`. A history without them is saved
+as version 1, so that earlier releases can open it.
 """
 
 import json
@@ -16,13 +19,14 @@ from typing import Any, Literal, cast, get_args, get_origin
 from coordsvc.chaos.record.history import Event, Fault, History, Operation
 from coordsvc_proto.checks import Invalid
 
-FORMAT, VERSION = "coordsvc-history", 1
+FORMAT, VERSIONS = "coordsvc-history", (1, 2)
 _LISTS = {"operation": Operation, "fault": Fault, "event": Event}
 
 
 def save(history: History, path: Path) -> None:
     lists = {name: getattr(history, f"{name}s") for name in _LISTS}
-    header = {"format": FORMAT, "version": VERSION, "records": sum(map(len, lists.values()))}
+    version = 2 if any(each.ahead for each in history.operations) else 1
+    header = {"format": FORMAT, "version": version, "records": sum(map(len, lists.values()))}
     header["run"] = _plain(replace(history, operations=[], faults=[], events=[]))
     with path.open("w", encoding="ascii") as file:
         print(json.dumps(header), file=file)
@@ -53,7 +57,7 @@ def _read_header(path: Path, line: str) -> tuple[History, int]:
         header = json.loads(line)
         if header["format"] != FORMAT:
             raise ValueError
-        if (version := header["version"]) == VERSION:
+        if (version := header["version"]) in VERSIONS:
             return _reader(History)(header["run"]), header["records"]
     except _DAMAGE:
         raise Invalid(f"{path} is no history; give one that coordsvc chaos wrote") from None

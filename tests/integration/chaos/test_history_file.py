@@ -1,4 +1,4 @@
-"""format-1.jsonl was saved by `coordsvc chaos`. It must never change, and always open."""
+"""`coordsvc chaos` saved each format-N.jsonl. They must never change, and always open."""
 
 import json
 from pathlib import Path
@@ -17,16 +17,16 @@ def test_it_comes_back_as_it_was(told, tmp_path):
     assert load(tmp_path / "history") == told
 
 
-def test_version_1_opens_whole(tmp_path):
-    history = load(SAVED)
+@pytest.mark.parametrize(("version", "figures"), [(1, ("passed", 4, 3)), (2, ("passed", 1, 19))])
+def test_each_version_opens_whole_and_is_saved_as_that_version(tmp_path, version, figures):
+    history = load(saved := SAVED.with_name(f"format-{version}.jsonl"))
     report = Verdict.of(history).as_json()
-    assert (report["result"], report["faults_fired"], report["steps_committed"]) == ("passed", 4, 3)
+    assert (report["result"], report["faults_fired"], report["steps_committed"]) == figures
     save(history, tmp_path / "again")
-    records = [
-        [json.loads(line) for line in path.read_text().splitlines()[1:]]
-        for path in (SAVED, tmp_path / "again")
-    ]
-    assert records[0] == records[1]
+    (_, *before), (header, *after) = (
+        map(json.loads, path.read_text().splitlines()) for path in (saved, tmp_path / "again")
+    )
+    assert (header["version"], after) == (version, before)
 
 
 def test_an_editor_s_line_ends_and_mark_do_no_harm(tmp_path):
@@ -41,7 +41,7 @@ def test_an_editor_s_line_ends_and_mark_do_no_harm(tmp_path):
     [
         (lambda text: "", "is no history"),
         (lambda text: '{"result": "passed"}', "is no history"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2 .* upgrade"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "version 3 .* upgrade"),
         (lambda text: text[: text.rindex("\n", 0, -1)], r"has \d+ of its \d+ records"),
         (lambda text: text[:-10], r"line \d+ of .* is damaged"),
         (lambda text: text.replace('"task":0', '"task":"0"', 1), "is damaged"),
