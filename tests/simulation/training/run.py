@@ -137,15 +137,16 @@ class BadLinksRun(TrainingRun):
         self.manner = self.random.choice(MANNERS if self.fewest == 1 else MANNERS[:2])
         # Pings do not show such loss, so the first to give way may be the bad worker's neighbour.
         self.fewest += self.manner == "loses" and len(pairs) > 2
-        began = self.random.choice([0, 3 * self.random.random()])
+        self.began = began = self.random.choice([0, 3 * self.random.random()])
         self.cluster.clock.at(began, lambda: self.network.faults.append((self.manner, pairs)))
 
     def check_the_program(self):
         super().check_the_program()
-        fewest_members = min((len(each.members) for each in self.attempts), default=0)
-        if fewest_members < self.num_tasks - self.fewest:
+        short = [x for x in self.attempts if len(x.members) < self.num_tasks - self.fewest]
+        # Links that fail during the first copy may cut off the only holder, which must then stay.
+        if short and not (self.began and short[0].step == 0 and len(short[0].sources) == 1):
             self.problems.append(
-                f"a step ran with {fewest_members} of {self.num_tasks} tasks, "
+                f"a step ran with {len(short[0].members)} of {self.num_tasks} tasks, "
                 f"where {self.fewest} had to give way"
             )
 
@@ -175,6 +176,6 @@ if __name__ == "__main__":
     found = run.play()
     print(f"{run.num_tasks} tasks (min {run.min_tasks}), {run.steps} steps")
     print(f"faults {dict(run.fired)}, on links {run.network.faults}")
-    print(*(f"{each.time:8.2f} {each.text}" for each in run.cluster.history.events), sep="\n")
+    print(*(f"{each.time:8.2f} {each.message}" for each in run.cluster.history.events), sep="\n")
     print(*(f"{name}: {found[name]}" for name in found), sep="\n")
     sys.exit(bool(found))
