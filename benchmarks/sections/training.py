@@ -101,20 +101,22 @@ def _measure(
 def _run(figure: str, workers: int, *, encrypted: bool = False) -> dict[str, list[float]]:
     progress(f"training: {figure}, {workers} workers" + ", TLS" * encrypted)
     with tempfile.TemporaryDirectory() as scratch, Processes(900) as processes:
-        serving, trusting = _certify(Path(scratch)) if encrypted else ((), ())
-        address = processes.serve("--heartbeat-timeout", 600, *serving).address()
         program = ("-m", "benchmarks.programs.training", figure, scratch)
-        flags = ("--address", address, "--max-restarts=0", *trusting)
+        flags = (
+            "--max-restarts=0",
+            "--heartbeat-timeout=600",
+            *_certify(Path(scratch)) * encrypted,
+        )
         launcher = processes.launch(workers, *flags, worker=program)
         times: dict[str, list[float]] = json.loads(launcher.expect("times"))
         launcher.finish()
     return times
 
 
-def _certify(directory: Path) -> tuple[Sequence[object], Sequence[object]]:
-    """The flags of the coordinator, and those of its clients."""
+def _certify(directory: Path) -> tuple[object, ...]:
+    """The flags that turn TLS on."""
     authority = import_module("trustme").CA()
     issued = authority.issue_cert(ANY_PORT.partition(":")[0])
     authority.cert_pem.write_to_path(ca := directory / "ca.pem")
     issued.private_key_and_cert_chain_pem.write_to_path(own := directory / "own.pem")
-    return ("--tls-cert", own, "--tls-key", own), ("--tls-ca", ca)
+    return ("--tls-cert", own, "--tls-key", own, "--tls-ca", ca)

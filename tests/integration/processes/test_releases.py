@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import subprocess
 import tarfile
 
@@ -10,6 +11,7 @@ import pytest
 
 from tests.integration.stores.team import lasting_address
 from tests.support.harness import ROOT, Coordinator
+from tests.support.marks import slow
 
 FIRST_RELEASE = "faeeac7a2833e0c0c7c55bbd4e5ef73a03b1151c"
 STEPS = 6
@@ -87,3 +89,47 @@ def test_an_old_coordinator_takes_over_a_job_in_the_middle_of_an_end(
     Coordinator(cli("serve", *listen, *store, **released)).await_task(0, waiting_at="end_loop")
     workers[1].go_on()
     assert [each.succeeds() for each in workers] == ["1 (0, 1)\n2 (0, 1)\n3 (0, 1)\n"] * 2
+
+
+TRAINER = """
+import numpy as np, coordsvc_client
+from coordsvc_client.jax import train_sync
+
+def step_fn(state, step):
+    if step.index == 1 and WAITS and step.members == (0,):
+        print("running", flush=True)
+        WAITS.pop()()
+    return state + step.sum(np.int64(len(step.shards(6))))
+
+with coordsvc_client.connect_sync(max_tasks=2) as client:
+    WAITS = [input] * (client.status().num_tasks == 1)
+    print(train_sync(client, np.int64(0), step_fn, 4))
+"""
+
+
+@pytest.mark.jax
+@pytest.mark.parametrize("together", [True, *slow(False)], ids=["at the start", "later"])
+@pytest.mark.parametrize("first", ["old", *slow("new")])
+def test_train_refuses_a_worker_of_another_release_and_goes_on(
+    released, serve, script, first, together
+):
+    server, size = serve(), 1 + together
+    own, other = (released, {}) if first == "old" else ({}, released)
+    source = script(TRAINER, **server.variables(0, size), **own)
+    if not together:
+        source.expect("running")
+    stranger = script(TRAINER, **server.variables(1, size), **other)
+    assert stranger.wait() == 1
+    said = r"InvalidRequest: the protocol of coordsvc_client\.jax is [12] here, but [12] in the job"
+    assert re.search(said, stranger.err)
+    if not together:
+        source.go_on()
+    assert source.succeeds().split()[-1] == "24"
+
+
+@pytest.mark.jax
+@pytest.mark.slow
+def test_train_runs_under_the_first_release_s_coordinator(released, cli, script):
+    server = Coordinator(cli("serve", "--listen=127.0.0.1:0", "--store=memory", **released))
+    workers = [script(TRAINER, **server.variables(task, 2)) for task in range(2)]
+    assert [each.succeeds() for each in workers] == ["24\n"] * 2

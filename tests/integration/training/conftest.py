@@ -1,9 +1,11 @@
 import os
 import sys
+from contextlib import closing
 
 import jax
 import pytest
 
+from tests.integration.training.network import Network
 from tests.integration.training.team import Team
 
 
@@ -31,3 +33,9 @@ async def team(shared, request):
     yield make
     for each in teams:
         await each.stop()
+
+
+@pytest.fixture
+def network(monkeypatch):
+    with closing(Network(monkeypatch)) as made:
+        yield made

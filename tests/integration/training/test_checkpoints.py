@@ -20,6 +20,7 @@ from coordsvc_client.jax._arrays.snapshot import Snapshot
 from coordsvc_client.jax._checkpoint import format as _format
 from coordsvc_client.jax._checkpoint import saver
 from coordsvc_client.jax._checkpoint import storage as _storage
+from coordsvc_client.jax._checkpoint.emergency_save import EmergencySave
 from coordsvc_client.jax._executor import Executor, detach
 from tests.integration.training.states import assorted
 from tests.integration.training.team import ZERO, Team, bits, count_shards, counted, task_of, until
@@ -520,3 +521,19 @@ async def test_a_notice_saves_although_the_coordinator_is_dead(serve, local):
     job.start(0, ZERO, step_fn, 9, checkpoints=Checkpoints(local))
     await until(lambda: steps_in(local) == [7])
     await job.stop()
+
+
+async def test_a_failure_of_the_emergency_save_is_logged(team, tmp_path, monkeypatch, caplog):
+    job = team(1)
+
+    async def fail(self):
+        raise RuntimeError("out of order")
+
+    async def step_fn(state, step):
+        job.clients[0].notify_preemption()
+        await until(lambda: "RuntimeError: out of order" in caplog.text)
+        return state
+
+    monkeypatch.setattr(EmergencySave, "_lacks_quorum", fail)
+    await job.run(ZERO, step_fn, 1, checkpoints=Checkpoints(tmp_path))
+    assert "the emergency save failed in the background" in caplog.text

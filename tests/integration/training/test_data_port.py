@@ -1,6 +1,5 @@
 """Who may connect to a worker, and what it does with what they send."""
 
-import asyncio
 import json
 import os
 import socket
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from coordsvc_client import CoordinationError, InvalidRequest
+from coordsvc_client import InvalidRequest
 from coordsvc_client.jax import StepAborted
 from coordsvc_client.jax._arrays.snapshot import Snapshot
 from coordsvc_client.jax._checkpoint import format as _format
@@ -25,7 +24,7 @@ from coordsvc_client.jax._mesh.copy import receive_state, send_state
 from coordsvc_client.jax._mesh.links import WaitLimit
 from coordsvc_client.jax._mesh.port import DataPort, Purpose
 from tests.integration.training.team import ZERO, count_shards, counted
-from tests.support.harness import NEVER, PATIENCE
+from tests.support.harness import PATIENCE
 
 PATIENT = WaitLimit(PATIENCE)
 ROUND = 5
@@ -238,51 +237,3 @@ async def test_it_listens_where_the_coordinator_is_reached_or_it_is_told(
     monkeypatch.setenv("COORDSVC_DATA_HOST", variable)
     assert await team(2).run(ZERO, count_shards, 1) == [counted(1)] * 2
     assert [each.endpoint.host for each in opened] == [host] * 2
-
-
-@pytest.fixture
-def refuse(monkeypatch):
-    """Has the calls that `chosen(caller, callee)` picks go to a closed port."""
-    dial = DataPort.dial
-
-    def install(chosen):
-        def diverted(self, peer, *arguments):
-            if chosen(self.endpoint.task_id, peer.task_id):
-                peer = peer._replace(port=closed.getsockname()[1])
-            return dial(self, peer, *arguments)
-
-        monkeypatch.setattr(DataPort, "dial", diverted)
-
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        yield install
-
-
-async def test_a_joiner_that_cannot_be_called_fails_and_the_job_goes_on(team, refuse):
-    job = team(2, max_tasks=3)
-    refuse(lambda caller, callee: callee == 2)
-
-    async def step_fn(state, step):
-        while step.rank == 0 and not joiner.done():
-            if (task := (await job.status()).tasks.get(2)) and task.waiting_at:
-                raise StepAborted("to let it in")
-        return await count_shards(state, step)
-
-    members, joiner = job.start_all(ZERO, step_fn, 1), job.start(2, ZERO, step_fn, 1)
-    with pytest.raises(CoordinationError, match=r"cannot connect to task 2 at .* data_host"):
-        await joiner
-    assert await asyncio.gather(*members) == [counted(1)] * 2
-
-
-async def test_one_refused_call_between_members_costs_one_retry_and_no_timeout(team, refuse):
-    job, refusals = team(3), []
-    refuse(lambda caller, callee: refusals == ["armed"] and not refusals.append(callee))
-
-    async def step_fn(state, step):
-        if (step.rank, step.index) == (0, 1) and not refusals:
-            refusals.append("armed")
-            raise StepAborted("to have the ring made again")
-        return await count_shards(state, step)
-
-    assert await job.run(ZERO, step_fn, 2, step_timeout=NEVER) == [counted(2)] * 3
-    assert (len(refusals), (await job.status()).round) == (2, 5)

@@ -141,6 +141,31 @@ async def test_sums_may_be_awaited_together(team):
     assert await each_member(team(3), action, steps=2) == [[3, 27]] * 6
 
 
+@pytest.mark.parametrize("swallowed", [False, True])
+async def test_two_threads_that_sum_at_once_are_refused_and_commit_nothing(team, swallowed):
+    job, refused = team(2), []
+
+    async def step_fn(state, step):
+        if task_of(step) == 1:
+            await until(lambda: refused)
+            return await step.sum(np.int64(1))
+        first = asyncio.ensure_future(step.sum(np.int64(10)))
+        await asyncio.sleep(0)
+        try:
+            await asyncio.to_thread(asyncio.run, step.sum(np.int64(100)))
+        except InvalidRequest as error:
+            refused.append(error)
+        total = await first
+        if not swallowed:
+            raise refused[0]
+        return total
+
+    culprit, other = job.start_all(ZERO, step_fn, 1)
+    with pytest.raises(InvalidRequest, match=r"two threads are in step\.sum at once"):
+        await culprit
+    assert await other == 1
+
+
 async def test_a_member_sends_under_twice_its_data_in_few_writes(team, monkeypatch):
     sent, writes, send_some = Counter(), Counter(), Link.send_some
 

@@ -171,7 +171,7 @@ class Plane:
         total = passing = sum(gradient(weights, rnd.step, shard) for shard in shards)
         for _ in range(size - 1):
             if not self._send(outgoing, passing):
-                return on.StepFailed("the connection broke", 0, outgoing.sent + 1)
+                return on.StepFailed("the connection broke")
             began = clock.now
             try:
                 await self._until(lambda: self._can_receive(incoming), timeout, news)

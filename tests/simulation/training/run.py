@@ -143,8 +143,8 @@ class BadLinksRun(TrainingRun):
     def check_the_program(self):
         super().check_the_program()
         short = [x for x in self.attempts if len(x.members) < self.num_tasks - self.fewest]
-        # Links that fail during the first copy may cut off the only holder, which must then stay.
-        if short and not (self.began and short[0].step == 0 and len(short[0].sources) == 1):
+        # Links that fail during the first copy may cut off the holders, of which one must stay.
+        if short and not (self.began and short[0].step == 0):
             self.problems.append(
                 f"a step ran with {len(short[0].members)} of {self.num_tasks} tasks, "
                 f"where {self.fewest} had to give way"

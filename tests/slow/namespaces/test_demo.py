@@ -5,17 +5,14 @@ import os
 import secrets
 import signal
 import sys
-from contextlib import ExitStack, closing
 
 import pytest
 
 from coordsvc import demo
-from tests.support.namespace import Namespace
+from tests.slow.namespaces.conftest import ADDRESS
 
 pytestmark = [pytest.mark.jax, pytest.mark.timeout(600)]
 
-NETWORK = "10.213.0"
-ADDRESS = f"{NETWORK}.1:8479"
 OBSERVER = """
 import json, coordsvc_client
 from coordsvc import demo
@@ -31,24 +28,6 @@ with coordsvc_client.connect_sync(observer=True) as client:
     input()
     print(json.dumps({key: value.decode("latin-1") for key, value in client.kv.list("").items()}))
 """
-
-
-@pytest.fixture
-def network():
-    """A hub, and the hosts on its bridge."""
-    with ExitStack() as stack:
-        hub = stack.enter_context(closing(Namespace()))
-        hub.ip("link add name switch type bridge")
-        hub.ip(f"address add {NETWORK}.1/24 dev switch")
-        hub.ip("link set dev switch up")
-        hosts = [stack.enter_context(closing(Namespace(hub))) for _ in range(demo.WORKERS)]
-        for number, host in enumerate(hosts):
-            hub.ip(f"link add name port{number} type veth peer name eth0 netns {host.pid}")
-            hub.ip(f"link set dev port{number} master switch up")
-            host.ip(f"address add {NETWORK}.{10 + number}/24 dev eth0")
-            host.ip("link set dev eth0 up")
-        assert not any(each.ip("route show default") for each in (hub, *hosts))
-        yield hub, hosts
 
 
 def test_the_demo_trains_across_hosts_through_a_kill(network):

@@ -40,7 +40,7 @@ class Ballot(SaveStatus):
     objection: str | None = None
     """Why its attempt failed, if it did. The fields below come with it."""
     sent: int | None = None
-    """Bytes to the next member, counting one more if it could send no further."""
+    """Bytes to the next member, unless that link failed."""
     starved_at: int | None = None
     """Bytes from the last member, if it then waited for more in vain."""
     strikes: int = 0

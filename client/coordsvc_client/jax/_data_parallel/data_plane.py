@@ -126,7 +126,7 @@ class DataPlane:
             self._proposed = proposed
             return on.StepFinished(self._executor.now() - began - attempt.seconds_in_sums)
         proposed = self.state  # This frame may live on in a traceback.
-        sent = outgoing.sent + outgoing.failed if outgoing else None
+        sent = outgoing.sent if outgoing and not outgoing.failed else None
         starved_at = incoming.received if incoming and incoming.failed else None
         return on.StepFailed(attempt.failure, attempt.limit.last_wait, sent, starved_at)
 

@@ -49,13 +49,18 @@ def who_gives_way(
         if len(staying := set(holders) - leaving.keys()) == 1:
             suspects -= staying
         if not suspects:
-            return leaving
+            break
         blame = [
             (len(faults[x]), x not in holders, sum(pair[1] == x for pair in faults[x]), x)
             for x in suspects
         ]
         worst = max(blame)[-1]
         leaving[worst] = sorted({end for pair in faults[worst] for end in pair} - {worst})
+    # One that went early may have failed only peers that had to go as well.
+    for each in reversed(list(leaving)):
+        if all({*pair} - {each} <= leaving.keys() for pair in tests[each] if pair in failed):
+            del leaving[each]
+    return leaving
 
 
 def lossy_links(members: Sequence[int], ballots: Mapping[int, Ballot]) -> list[tuple[int, int]]:
@@ -68,7 +73,7 @@ def lossy_links(members: Sequence[int], ballots: Mapping[int, Ballot]) -> list[t
     for at, receiver in enumerate(members):
         sender = members[at - 1]
         if receiver in ballots and (starved_at := ballots[receiver].starved_at) is not None:
-            # A sender that has no objection has finished its step, and so has sent everything.
+            # With no count, the sender has sent everything, or has tried to.
             sent = ballots.get(sender, Ballot()).sent
             if sent is None or sent > starved_at:
                 found.append((sender, receiver))

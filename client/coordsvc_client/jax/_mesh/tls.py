@@ -9,7 +9,7 @@ import secrets
 import socket
 import ssl
 import tempfile
-from contextlib import suppress
+from collections.abc import Callable
 from datetime import UTC, datetime
 
 from coordsvc_client.jax._errors import StepAborted
@@ -23,19 +23,25 @@ class TlsLink(Link):
     """OpenSSL moves one record a call, so each method goes on until the socket would block."""
 
     def _send(self, data: memoryview) -> int:
-        sent = 0
-        with suppress(*_NOT_YET):
-            while sent < min(len(data), _BURST_BYTES):
-                sent += self.socket.send(data[sent:])
-        return sent
+        return _repeat(self.socket.send, data, min(len(data), _BURST_BYTES))
 
     def _receive(self, into: memoryview) -> int:
         """Unless it fills `into`, it leaves nothing in OpenSSL, where `poll` would not see it."""
-        received = 0
-        with suppress(*_NOT_YET):
-            while received < len(into):
-                received += super()._receive(into[received:])
-        return received
+        return _repeat(super()._receive, into, len(into))
+
+
+def _repeat(move: Callable[[memoryview], int], buffer: memoryview, enough: int) -> int:
+    moved = 0
+    try:
+        while moved < enough:
+            moved += move(buffer[moved:])
+    except _NOT_YET:
+        pass
+    except (ConnectionError, ssl.SSLEOFError):
+        # The next call fails too. These bytes must be counted, or the link would seem to lose data.
+        if not moved:
+            raise
+    return moved
 
 
 def new_identity() -> tuple[ssl.SSLContext, str]:

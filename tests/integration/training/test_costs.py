@@ -1,0 +1,165 @@
+"""What a step, a join and a survivor cost, counted in calls, compilations and arrays."""
+
+import asyncio
+import json
+import signal
+from collections import Counter
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from coordsvc_client._session.state import Session
+from coordsvc_client.jax._arrays.leaves import describe_leaf
+from coordsvc_client.jax._arrays.shards import from_host, slabs
+from coordsvc_proto import messages as m
+from tests.integration.training.team import ZERO, count_shards
+from tests.support.marks import slow
+
+STATE_BYTES = 64 << 20
+# Task 1 waits to be killed in a sum that task 0 has begun. Task 0 prints its memory at each step.
+SURVIVOR = f"""
+import asyncio, gc, json, os, sys
+import jax, jax.numpy as jnp, coordsvc_client
+from coordsvc_client.jax import train, train_sync
+
+gc.disable()
+
+def before_the_sum(step):
+    if step.members[step.rank] == 1 and step.index == int(os.environ["DIES_AT"]):
+        print("waiting", flush=True)
+        input()
+    if step.members[step.rank] == 0:
+        resident = int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        live = sum(each.nbytes for each in jax.live_arrays())
+        print(json.dumps([step.index, live, resident]), flush=True)
+
+def blocking_step(state, step):
+    before_the_sum(step)
+    return state + step.mean(state * 0.5)
+
+async def async_step(state, step):
+    before_the_sum(step)
+    return state + await step.mean(state * 0.5)
+
+async def main():
+    async with coordsvc_client.connect(min_tasks=2) as client:
+        await train(client, jnp.ones({STATE_BYTES // 4}), async_step, 16)
+
+if os.environ["FORM"] == "async":
+    asyncio.run(main())
+else:
+    with coordsvc_client.connect_sync(min_tasks=2) as client:
+        train_sync(client, jnp.ones({STATE_BYTES // 4}), blocking_step, 16)
+"""
+
+
+@pytest.mark.parametrize("form", ["async", *slow("blocking")])
+def test_with_the_collector_off_a_survivor_keeps_no_dead_state(serve, script, form):
+    coordinator = serve("--reconnect-grace", 0.1)
+
+    def start(task_id, dies_at):
+        return script(SURVIVOR, **coordinator.variables(task_id, 2), FORM=form, DIES_AT=str(dies_at))
+
+    survivor = start(0, -1)
+    for step in (6, 8, 10):
+        victim = start(1, step)
+        victim.expect("waiting")
+        survivor.expect(rf"\[{step},")
+        victim.signal(signal.SIGKILL)
+    start(1, -1).succeeds()
+    steps, live, resident = zip(*map(json.loads, survivor.succeeds().splitlines()), strict=True)
+    assert Counter(steps) - Counter(range(16)) == Counter([6, 8, 10]), "each kill cost a retry"
+    assert max(live) < 1.1 * STATE_BYTES
+    assert min(resident[-3:]) - max(resident[3:6]) < 0.5 * STATE_BYTES
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Each request that a client of this process makes, with its task."""
+    made = []
+
+    def record(submit):
+        def recorded(session, request, *arguments):
+            made.append((session.hello.task_id, request))
+            return submit(session, request, *arguments)
+
+        monkeypatch.setattr(Session, submit.__name__, recorded)
+
+    record(Session.submit)
+    record(Session.submit_with_begin_loop)
+    return made
+
+
+async def test_a_step_makes_one_call_to_the_coordinator(team, calls):
+    seen = {}
+
+    async def step_fn(state, step):
+        if step.rank == 0:
+            seen[step.index] = [request for task, request in calls if task == 0]
+        return await count_shards(state, step)
+
+    await team(2).run(ZERO, step_fn, 13)
+    assert [each.name for each in seen[12][len(seen[2]) :]] == ["end_loop"] * 10
+
+
+async def test_a_join_asks_as_little_of_a_large_job_as_of_a_small_one(team, calls):
+    async def requests_of_a_joiner(size):
+        job = team(size, max_tasks=size + 1)
+
+        async def step_fn(state, step):
+            if (step.rank, step.index) == (0, 0):
+                workers.append(job.start(size, ZERO, step_fn, 2))
+                await job.until_waiting(size)
+            return await count_shards(state, step)
+
+        calls.clear()
+        workers = job.start_all(ZERO, step_fn, 2)
+        await workers[0]
+        await asyncio.gather(*workers)
+        return [request for task, request in calls if task == size]
+
+    few, many = await requests_of_a_joiner(2), await requests_of_a_joiner(7)
+    assert [each.brief for each in many if isinstance(each, m.GetStatus)] == [True]
+    # It reads the addresses of its successor and its provider, which may be one task.
+    assert len(many) <= len(few) + 1
+
+
+async def test_many_leaves_cost_a_few_compilations(team):
+    tree = [jax.device_put(np.full(4, at, np.float32)) for at in range(2000)]
+    compilations = []
+
+    def count(event, seconds, **_):
+        compilations.extend([event] * event.endswith("backend_compile_duration"))
+
+    async def step_fn(state, step):
+        totals = await step.sum(tree)
+        assert np.array_equal(totals, 2 * np.array(tree))
+        return state
+
+    jax.monitoring.register_event_duration_secs_listener(count)
+    try:
+        await team(2).run(ZERO, step_fn, 3)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(count)
+    assert 0 < len(compilations) < 12
+
+
+@pytest.mark.parametrize("given", [("x",), ("x", "y"), (None, "y"), (("y", "x"),)], ids=str)
+@pytest.mark.parametrize("taken", [("y",), ("y", "x"), (None, "x")], ids=str)
+def test_an_array_moves_a_slab_at_a_time_between_any_shardings(given, taken):
+    if len(jax.devices()) < 4:
+        pytest.skip("it takes four devices")
+    mesh = Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("x", "y"))
+    value, like = (
+        jax.device_put(data, NamedSharding(mesh, PartitionSpec(*axes)))
+        for data, axes in [(jnp.arange(48.0).reshape(8, 6), given), (jnp.zeros((8, 6)), taken)]
+    )
+    sent, asked = list(slabs(value)), []
+    whole = np.concatenate(sent)
+    moved = from_host(describe_leaf("", value), lambda at: asked.append(at) or whole[at], like)
+    assert (moved.sharding, moved.tolist()) == (like.sharding, value.tolist())
+    assert {len(each) for each in sent} == {len(value.addressable_shards[0].data)}
+    assert {len(each) for each in asked} == {len(like.addressable_shards[0].data)}
