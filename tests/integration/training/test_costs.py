@@ -56,22 +56,25 @@ else:
 """
 
 
+@pytest.mark.parametrize("kills", [[6], *slow([6, 8, 10])], ids=len)
 @pytest.mark.parametrize("form", ["async", *slow("blocking")])
-def test_with_the_collector_off_a_survivor_keeps_no_dead_state(serve, script, form):
+def test_with_the_collector_off_a_survivor_keeps_no_dead_state(serve, script, form, kills):
     coordinator = serve("--reconnect-grace", 0.1)
 
     def start(task_id, dies_at):
-        return script(SURVIVOR, **coordinator.variables(task_id, 2), FORM=form, DIES_AT=str(dies_at))
+        return script(
+            SURVIVOR, **coordinator.variables(task_id, 2), FORM=form, DIES_AT=str(dies_at)
+        )
 
     survivor = start(0, -1)
-    for step in (6, 8, 10):
+    for step in kills:
         victim = start(1, step)
         victim.expect("waiting")
         survivor.expect(rf"\[{step},")
         victim.signal(signal.SIGKILL)
     start(1, -1).succeeds()
     steps, live, resident = zip(*map(json.loads, survivor.succeeds().splitlines()), strict=True)
-    assert Counter(steps) - Counter(range(16)) == Counter([6, 8, 10]), "each kill cost a retry"
+    assert Counter(steps) - Counter(range(16)) == Counter(kills), "each kill cost a retry"
     assert max(live) < 1.1 * STATE_BYTES
     assert min(resident[-3:]) - max(resident[3:6]) < 0.5 * STATE_BYTES
 

@@ -85,7 +85,8 @@ class DataPlane:
         if successor.task_id != self.endpoint.task_id:
             link = (successor, Purpose.RING, self.round.number, WaitLimit(timeout, news))
             try:
-                await self._executor.offload(partial(self._open_mesh.connect, *link))
+                with self._tracer.waiting("dial"):
+                    await self._executor.offload(partial(self._open_mesh.connect, *link))
             except StepAborted as error:
                 return {successor.task_id: str(error)}
         return {}
@@ -94,7 +95,8 @@ class DataPlane:
         self, peers: list[Endpoint], timeout: float, news: News, *, both_ways: bool = False
     ) -> dict[int, str]:
         test = partial(self._open_mesh.unreachable, both_ways=both_ways)
-        return await self._executor.offload(partial(test, peers, WaitLimit(timeout, news)))
+        with self._tracer.waiting("ping"):
+            return await self._executor.offload(partial(test, peers, WaitLimit(timeout, news)))
 
     async def copy(self, provider: Endpoint, timeout: float, news: News) -> on.Event:
         limit = WaitLimit(timeout, news)
