@@ -8,9 +8,9 @@ from benchmarks.passages import passages, round_times
 from benchmarks.processes import Failed
 from benchmarks.results import Check, Repeat, Row, percentile
 from benchmarks.runs import Run
-from benchmarks.sections import barrier, growth
+from benchmarks.sections import barrier, growth, step_round
 from benchmarks.steps import Begun, Progress, progress_between
-from benchmarks.systems import ASYNC, JAX, LIGHTHOUSE
+from benchmarks.systems import ASYNC, JAX, LIGHTHOUSE, TORCHFT
 from benchmarks.table import markdown, show
 
 
@@ -52,6 +52,14 @@ def test_the_verdict_on_a_barrier_round(tasks, ours, jax, lighthouse, verdict):
     }
     barrier.judge(rows, tasks)
     assert [row.verdict for row in rows.values()] == [verdict, "", ""]
+
+
+@pytest.mark.parametrize(("ours", "verdict"), [(5, "met"), (5.1, "MISS")])
+def test_a_round_is_judged_against_jax_and_only_shown_beside_torchft(ours, verdict):
+    rows = {ASYNC: row_of([ours]), JAX: row_of([4]), TORCHFT: row_of([1])}
+    step_round.judge(rows)
+    assert [row.verdict for row in rows.values()] == [verdict, "", ""]
+    assert [check.value for check in rows[ASYNC].checks] == [ours / 4, ours]
 
 
 @pytest.mark.parametrize(("cost", "verdict"), [(11, "met"), (13, "MISS")])
