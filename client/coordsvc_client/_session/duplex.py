@@ -1,8 +1,8 @@
 """A gRPC call that streams bytes both ways.
 
-grpcio's blocking API passes each message through a third thread and several locks, which about
-doubles gRPC's cost. So on the releases that it has been tried with, we use the layer below, which
-is private. Any other release gets the public API.
+grpcio's blocking API passes each message through a third thread and several locks. So on the
+releases that it has been tried with, we use the layer below, which is private. Any other release
+gets the public API. docs/reference/performance.md says how much that saves.
 """
 
 import threading
