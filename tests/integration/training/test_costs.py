@@ -131,7 +131,7 @@ async def test_a_join_asks_as_little_of_a_large_job_as_of_a_small_one(team, call
 
 
 async def test_many_leaves_cost_a_few_compilations(team):
-    tree = [jax.device_put(np.full(4, at, np.float32)) for at in range(2000)]
+    tree = [jax.device_put(np.full(1 + at**2 % 7, at, np.float32)) for at in range(5000)]
     compilations = []
 
     def count(event, seconds, **_):
@@ -139,7 +139,7 @@ async def test_many_leaves_cost_a_few_compilations(team):
 
     async def step_fn(state, step):
         totals = await step.sum(tree)
-        assert np.array_equal(totals, 2 * np.array(tree))
+        assert np.array_equal(np.concatenate(totals), 2 * np.concatenate(tree))
         return state
 
     jax.monitoring.register_event_duration_secs_listener(count)
@@ -147,7 +147,7 @@ async def test_many_leaves_cost_a_few_compilations(team):
         await team(2).run(ZERO, step_fn, 3)
     finally:
         jax.monitoring.unregister_event_duration_listener(count)
-    assert 0 < len(compilations) < 12
+    assert 0 < len(compilations) < 40
 
 
 @pytest.mark.parametrize("given", [("x",), ("x", "y"), (None, "y"), (("y", "x"),)], ids=str)

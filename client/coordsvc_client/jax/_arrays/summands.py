@@ -110,7 +110,8 @@ class _Layout:
         said = (mean, names, [(slot.dtype.name, slot.shape) for slot in slots])
         self.digest = hashlib.blake2b(repr(said).encode(), digest_size=16).digest()
         groups: dict[object, list[int]] = {}
-        for index, slot in enumerate(slots):
+        # By shape, so that the batches look alike.
+        for index, slot in sorted(enumerate(slots), key=lambda each: each[1].shape):
             small = math.prod(slot.shape) * slot.dtype.itemsize < _PACK_BELOW_BYTES
             groups.setdefault(slot.dtype if small else index, []).append(index)
         self.runs = [list(self._runs(group)) for group in groups.values()]
