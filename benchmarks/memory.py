@@ -14,6 +14,7 @@ from statistics import median
 import coordsvc_client
 from benchmarks.arguments import count, parser_for
 from benchmarks.processes import Processes
+from coordsvc.background import alongside
 
 PARTS = 10
 
@@ -43,15 +44,16 @@ async def measure(
     address: str, rounds: int, restarts: int, sizes: Callable[[], tuple[int, int]]
 ) -> None:
     seen, samples, number = {"restarts": 0}, [], 0
-    second = asyncio.create_task(restart_again_and_again(address, rounds / restarts, seen))
-    async with coordsvc_client.connect(address, job="job", task_id=0, num_tasks=2) as client:
+    async with (
+        alongside(restart_again_and_again(address, rounds / restarts, seen)),
+        coordsvc_client.connect(address, job="job", task_id=0, num_tasks=2) as client,
+    ):
         print(f"{'rounds':>8} {'restarts':>9} {'resident MiB':>13} {'store KiB':>10}")
         while number < rounds or seen["restarts"] < restarts:
             if (number := await step(client)) % max(rounds // PARTS, 1) == 0:
                 resident, stored = sizes()
                 samples.append(resident)
                 print(f"{number:8} {seen['restarts']:9} {resident / 2**20:13.1f} {stored >> 10:10}")
-        second.cancel()
     print(f"{number} rounds and {seen['restarts']} restarts")
     print(f"last sample over the first: {samples[-1] / samples[0]:.3f}")
     print(f"largest over the median: {max(samples) / median(samples):.3f}")

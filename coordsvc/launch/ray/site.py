@@ -3,13 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from coordsvc.background import start_logged
 from coordsvc.launch.output import Write
@@ -118,7 +117,11 @@ class RayWorker:
             for target, lines in pieces:
                 write(target, lines)
 
-        with suppress(RayError):
+        try:
             while (pieces := await self._actor.read.remote()) is not None:
                 # A full pipe blocks, and reports to the coordinator need the loop's executor.
                 await asyncio.shield(in_thread(partial(write_all, pieces)))
+        except RayError as error:
+            # `wait` reports the loss of the actor, but not a fault in its `read`.
+            if isinstance(error, RayTaskError):
+                raise
