@@ -218,7 +218,8 @@ def _checked_rows(database: sqlite3.Connection) -> Iterator[tuple[str, bytes]]:
     if finding != "ok":
         raise ValueError(finding.splitlines()[-1])
     total = 0
-    rows = database.execute("SELECT name, checksum, data FROM records ORDER BY rowid")
+    # All at once: a half-read cursor in a traceback would keep the file locked after `close`.
+    rows = database.execute("SELECT name, checksum, data FROM records ORDER BY rowid").fetchall()
     for name, checksum, data in rows:
         if (type(name), type(data)) != (str, bytes) or checksum != _checksum(name, data):
             raise ValueError("a record does not match its checksum")

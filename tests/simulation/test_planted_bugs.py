@@ -150,13 +150,14 @@ BUGS = {
 @pytest.mark.parametrize(
     ("guarantee", "plant"),
     [
-        *((name, BUGS[name]) for name in CHECKERS),
+        *((name, BUGS[name]) for name in CHECKERS if name != "progress"),
+        pytest.param("progress", BUGS["progress"], marks=pytest.mark.slow),
         ("no-early-release", a_drop_out_takes_a_bystander_along),
         ("progress", a_relay_drops_what_it_holds_when_a_client_goes),
         ("progress", one_of_many_arrivals_is_lost),
         ("the program", a_relay_loses_a_detach),
-        ("the program", a_failed_end_keeps_its_report),
-        ("progress", an_end_is_not_followed_up_after_a_restart),
+        pytest.param("the program", a_failed_end_keeps_its_report, marks=pytest.mark.slow),
+        pytest.param("progress", an_end_is_not_followed_up_after_a_restart, marks=pytest.mark.slow),
     ],
 )
 def test_the_checker_catches_its_bug(guarantee, plant, monkeypatch, caplog):

@@ -40,6 +40,7 @@ def test_a_seed_replays_exactly():
     assert first.fired
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_many_rounds_names_and_restarts():
     run = Run(1, steps=1000, faults=300, tasks=3)
     run.kinds = ["kill", "kill all", "duplicate", "lose replies"]

@@ -11,6 +11,7 @@ from coordsvc.server import intake
 from coordsvc_proto import admin, coordinator_pb2, limits, wire
 from coordsvc_proto import messages as m
 from coordsvc_proto.taskset import TaskSet
+from tests.support.marks import slow
 
 STREAM = 1
 TASKS = 6
@@ -104,16 +105,17 @@ class Twins:
         return {to: send.body for send in sends for to in send.to}
 
 
-def test_batches_give_the_answers_of_single_calls(monkeypatch):
+@pytest.mark.parametrize("seeds", [12, *slow(40)])
+def test_batches_give_the_answers_of_single_calls(monkeypatch, seeds):
     taken_together = released = 0
-    for seed in range(40):
+    for seed in range(seeds):
         chance, twins = random.Random(seed), Twins(monkeypatch)
         for _ in range(60):
             twins.send(random_messages(chance, twins))
         taken_together += twins.taken_together
         released += twins.released
-    assert taken_together > 5000
-    assert released > 500
+    assert taken_together > 125 * seeds
+    assert released > 12.5 * seeds
 
 
 def random_messages(chance, twins):

@@ -11,6 +11,7 @@ from coordsvc.store import MemoryStore
 from coordsvc_client._host.blocking import run_blocking
 from coordsvc_proto import admin, coordinator_pb2, messages, status, wire
 from coordsvc_proto.checks import Invalid
+from tests.support.marks import slow
 
 PLAIN = vars(messages) | vars(admin) | vars(status)
 SCHEMA = coordinator_pb2.DESCRIPTOR
@@ -141,9 +142,10 @@ def random_frame(chance, slot):
     return frame
 
 
-def test_no_sequence_of_frames_breaks_the_core_or_its_recovery():
+@pytest.mark.parametrize("seeds", [40, *slow(150)])
+def test_no_sequence_of_frames_breaks_the_core_or_its_recovery(seeds):
     answers = set()
-    for seed in range(150):
+    for seed in range(seeds):
         chance, now, store = random.Random(seed), 0.0, MemoryStore()
         timing = Timing(join_timeout=1, recovery_grace=5, job_ttl=20)
         core = Coordinator(timing, "first", now, {})

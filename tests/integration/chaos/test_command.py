@@ -80,6 +80,7 @@ def test_relays_are_killed_and_frozen_and_nobody_drops_out(chaos, cli, tmp_path)
     assert not any(each.departed for each in history.rounds().values())
 
 
+@pytest.mark.slow
 def test_the_coordinator_dies_with_a_release_unsent_and_nobody_drops_out(chaos, tmp_path):
     flags = ("--faults", "coordinator", "--max-faults", 2, "--recover-every", 1, "--seed", 1)
     chaos("-n", 3, *flags, "--heartbeat-timeout", 60).succeeds()
@@ -88,6 +89,7 @@ def test_the_coordinator_dies_with_a_release_unsent_and_nobody_drops_out(chaos, 
     assert not any(each.departed for each in history.rounds().values())
 
 
+@pytest.mark.slow
 def test_the_printed_command_repeats_the_faults(chaos, cli, tmp_path):
     def faults(name):
         report = json.loads((tmp_path / name / "verdict.json").read_text())

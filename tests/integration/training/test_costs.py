@@ -1,9 +1,12 @@
 """What a step, a join and a survivor cost, counted in calls, compilations and arrays."""
 
 import asyncio
+import gc
 import json
 import signal
+import weakref
 from collections import Counter
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +14,13 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from coordsvc_client import connect
 from coordsvc_client._session.state import Session
+from coordsvc_client.jax import train
 from coordsvc_client.jax._arrays.leaves import describe_leaf
 from coordsvc_client.jax._arrays.shards import from_host, slabs
 from coordsvc_proto import messages as m
-from tests.integration.training.team import ZERO, count_shards
+from tests.integration.training.team import ZERO, count_shards, until
 from tests.support.marks import slow
 
 STATE_BYTES = 64 << 20
@@ -77,6 +82,22 @@ def test_with_the_collector_off_a_survivor_keeps_no_dead_state(serve, script, fo
     assert Counter(steps) - Counter(range(16)) == Counter(kills), "each kill cost a retry"
     assert max(live) < 1.1 * STATE_BYTES
     assert min(resident[-3:]) - max(resident[3:6]) < 0.5 * STATE_BYTES
+
+
+@pytest.mark.parametrize("fails", [False, True])
+async def test_a_client_that_stays_open_keeps_no_state(shared, fails):
+    states = []
+
+    async def step_fn(state, step):
+        if fails and step.index == 2:
+            raise ZeroDivisionError
+        states.append(weakref.ref(new := state + 1))
+        return new
+
+    async with connect(shared.address, job=f"open-{fails}", task_id=0, num_tasks=1) as client:
+        with pytest.raises(ZeroDivisionError) if fails else nullcontext():
+            await train(client, jnp.zeros(3), step_fn, 3)
+        await until(lambda: gc.collect() is not None and all(each() is None for each in states))
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import pytest
 
 from coordsvc_client import CoordinationError
 from coordsvc_client.jax import StepAborted
+from coordsvc_client.jax._data_parallel import joining
 from tests.integration.training.team import ZERO, count_shards, counted, task_of, until
 from tests.support.harness import NEVER
 
@@ -66,6 +67,25 @@ async def test_a_link_that_connects_and_then_breaks_costs_one_of_its_ends(team, 
     assert members in [{0: (0, 1, 2, 3), 1: rest} for rest in ((0, 1, 3), (0, 2, 3))]
     assert [finals[each] for each in members[1]] == [counted(2)] * 3
     assert network.fired[1, 2] >= 2, "the first loss is only a retry"
+
+
+@pytest.mark.slow
+async def test_a_member_that_the_job_needs_outlasts_a_link_that_breaks_for_a_while(
+    team, network, caplog, monkeypatch
+):
+    job = team(3, min_tasks=3)
+    monkeypatch.setattr(joining, "_LONGEST_ABSENCE", 0.05)
+    monkeypatch.setattr(joining, "_LONGEST_PAUSE", 0.05)
+
+    async def step_fn(state, step):
+        if (task_of(step), step.index) == (1, 1):
+            broken = caplog.text.count("gives way") < 12
+            network.resets = lambda *ends: broken and ends == (1, 2)
+        await step.sum(np.ones(100_000))
+        return await count_shards(state, step)
+
+    assert await job.run(ZERO, step_fn, 2, max_retries=99) == [counted(2)] * 3
+    assert caplog.text.count("gives way") >= 12
 
 
 async def test_a_joiner_that_cannot_be_called_fails_and_the_job_goes_on(team, network):

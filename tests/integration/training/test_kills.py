@@ -191,6 +191,7 @@ async def test_a_worker_frozen_in_mid_sum_is_left_behind_and_rejoins_when_it_tha
     assert (await cluster.status()).tasks[0].incarnation == 1
 
 
+@pytest.mark.slow
 async def test_sigterm_and_then_the_loss_of_every_worker_their_disks_and_the_coordinator(
     job, cluster, agrees, tmp_path
 ):

@@ -14,6 +14,7 @@ def programs(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_loop_before_and_after(tmp_path, monkeypatch, python, cli):
     monkeypatch.chdir(tmp_path)
     for name, source in zip(

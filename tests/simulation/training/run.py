@@ -134,9 +134,10 @@ class BadLinksRun(TrainingRun):
         self.num_tasks, self.min_tasks = self.random.choice([2, 3, 4, 5, 8, 12]), 1
         self.fault_count, self.steps = 0, self.steps + 3
         pairs, self.fewest = self.some_links(self.random.randrange(self.num_tasks))
-        self.manner = self.random.choice(MANNERS if self.fewest == 1 else MANNERS[:2])
-        # Pings do not show such loss, so the first to give way may be the bad worker's neighbour.
-        self.fewest += self.manner == "loses" and len(pairs) > 2
+        self.manner = self.random.choice(MANNERS)
+        if self.manner == "loses" and len({end for pair in pairs for end in pair}) > 2:
+            # Pings do not show such loss, so the links are found one by one, each at some cost.
+            self.fewest = 2 if self.fewest == 1 else self.num_tasks - 1
         self.began = began = self.random.choice([0, 3 * self.random.random()])
         self.cluster.clock.at(began, lambda: self.network.faults.append((self.manner, pairs)))
 

@@ -112,7 +112,12 @@ def whoever_cannot_be_called_gives_way(monkeypatch):
         (nobody_saves_at_a_preemption, "preemptions", "a preemption lost a step"),
         (nobody_gives_way_to_a_cut_link, "bad-links", "has failed again and again"),
         (nobody_gives_way_to_a_lossy_link, "bad-links", "has failed again and again"),
-        (whoever_cannot_be_called_gives_way, "bad-links", "had to give way"),
+        pytest.param(
+            whoever_cannot_be_called_gives_way,
+            "bad-links",
+            "had to give way",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_the_simulator_catches(monkeypatch, caplog, plant, kind, complaint):

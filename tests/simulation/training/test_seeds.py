@@ -9,7 +9,7 @@ import pytest
 pytest.importorskip("jax")
 from tests.simulation.training.run import KINDS, MANNERS, TRAINING_FAULTS, TrainingRun
 
-SEEDS = int(os.environ.get("COORDSVC_TRAIN_SEEDS", "0"))
+SEEDS = int(os.environ.get("COORDSVC_TRAIN_SEEDS", "1000"))
 
 
 @pytest.fixture(autouse=True)
@@ -29,19 +29,19 @@ def play(kind, seeds):
 
 
 def test_the_final_weights_are_those_of_a_run_with_no_fault():
-    assert {*TRAINING_FAULTS, *MANNERS, "rolled_back"} <= play("mixed", range(120)).keys()
+    assert {*TRAINING_FAULTS, *MANNERS, "rolled_back"} <= play("mixed", range(60)).keys()
 
 
 def test_the_fewest_workers_give_way_to_bad_links_and_the_rest_finish():
-    assert {*MANNERS, "dropped_out"} <= play("bad-links", range(50)).keys()
+    assert {*MANNERS, "dropped_out"} <= play("bad-links", range(20)).keys()
 
 
 def test_preemptions_lose_no_step():
-    assert {"preempt", "preempt all"} <= play("preemptions", range(40)).keys()
+    assert {"preempt", "preempt all"} <= play("preemptions", range(20)).keys()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(250, 250 + (SEEDS or 1000), 250))
+@pytest.mark.parametrize("first", range(0, SEEDS, 250))
 @pytest.mark.parametrize("kind", KINDS)
 def test_more_seeds(kind, first):
     assert play(kind, range(first, first + 250))

@@ -1,7 +1,8 @@
 """Carries out the machine's effects, and tells it their outcomes. It decides nothing of a round."""
 
 import logging
-from collections.abc import AsyncIterator
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import assert_never
@@ -125,9 +126,7 @@ class Driver:
             case do.Ping(peers, timeout):
                 return on.LinksTried(await plane.ping(await self._find(peers), timeout, watch.news))
             case do.Recheck(peers, timeout):
-                gone = await self._round.wait_departure()
-                there = await self._find(tuple(each for each in peers if each not in gone))
-                return on.LinksTried(await self._recheck(there, timeout))
+                return await self._recheck(peers, timeout)
             case do.Copy(provider, timeout):
                 endpoint = await self._directory.find(provider)
                 # The step is lost with any member, but the next attempt needs this copy too.
@@ -217,7 +216,7 @@ class Driver:
         self._plane.end_round()
         self._rounds = self._rounds or self._client.loop(
             self._options.steps,
-            start=self._claim_step,
+            start=_weakly(self._claim_step),
             timeout=or_none(self._options.step_timeout),
             on_timeout="exclude",
         )
@@ -279,13 +278,30 @@ class Driver:
     async def _find(self, task_ids: tuple[int, ...]) -> list[Endpoint]:
         return [await self._directory.find(each) for each in task_ids]
 
-    async def _recheck(self, peers: list[Endpoint], timeout: float) -> dict[int, str]:
+    async def _recheck(self, peers: tuple[int, ...], timeout: float) -> on.Event:
         def notice() -> str | None:
             return "preempted" if self._client.preemption_notice is not None else None
 
-        problems = await self._plane.ping(peers, timeout, notice, both_ways=True)
-        return {} if notice() else problems
+        gone = await self._round.wait_departure()
+        there = await self._find(tuple(each for each in peers if each not in gone))
+        problems = await self._plane.ping(there, timeout, notice, both_ways=True)
+        if notice() or (job := await self._client.status(brief=True)).state == "finished":
+            return on.NothingToWaitFor()
+        running = job.state == "running" and job.synced >= job.min_tasks
+        return on.Rechecked(next(iter(problems.values()), None), job.step if running else None)
 
     async def _drop_out_quietly(self) -> None:
         with suppress(CoordinationError):  # The error that `train` is raising says more.
             await self._client.drop_out()
+
+
+def _weakly(method: Callable[[], Awaitable[int]]) -> Callable[[], Awaitable[int]]:
+    """The client keeps its last loop after `train` has ended, and must not keep the state too."""
+    reference = weakref.WeakMethod(method)
+
+    def call() -> Awaitable[int]:
+        alive = reference()
+        assert alive is not None, "only the driver runs its loop"
+        return alive()
+
+    return call

@@ -71,7 +71,7 @@ class Ping:
 class Recheck:
     """From outside the round, tries both ways those peers that are still in it.
 
-    Outcome: `LinksTried`. A worker with a preemption notice tries none.
+    Outcome: `Rechecked`, or `NothingToWaitFor`.
     """
 
     peers: tuple[int, ...]

@@ -80,6 +80,18 @@ class LinksTried:
 
 
 @dataclass(frozen=True)
+class Rechecked:
+    problem: str | None
+    others_at: int | None
+    """The step that the others are trying, unless they are too few to run any."""
+
+
+@dataclass(frozen=True)
+class NothingToWaitFor:
+    """The job has finished, or this worker has a preemption notice."""
+
+
+@dataclass(frozen=True)
 class ReportsExchanged:
     release: Release
     reports: Mapping[int, LinkReport]
@@ -127,6 +139,8 @@ Event = (
     | RestoreFailed
     | CardsExchanged
     | LinksTried
+    | Rechecked
+    | NothingToWaitFor
     | ReportsExchanged
     | Copied
     | CopyFailed

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 _TRIES = 5
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
+_FIRST_ABSENCE, _LONGEST_ABSENCE = 0.5, 60.0
 _REMEDY = "check that workers can reach each other's data_host"
 
 
@@ -30,15 +31,18 @@ class Setbacks:
         self._patience = patience
         self._has_trained = False
         self._failed_copies = self._times_out = self._failed_rechecks = 0
-        self._out_since = 0.0
+        self._out_since = self._absence = 0.0
+        self.back_at = 0.0
+        """It stays out until then, even if its links pass their tests."""
 
     @property
     def pause(self) -> float:
         """Before the next check of its links."""
-        return min(_FIRST_PAUSE * 2.0 ** min(self._failed_rechecks, _TRIES), _LONGEST_PAUSE)
+        failures = self._failed_rechecks + self._times_out - 1
+        return min(_FIRST_PAUSE * 2.0 ** min(failures, _TRIES), _LONGEST_PAUSE)
 
     def on_commit(self) -> None:
-        self._has_trained, self._times_out = True, 0
+        self._has_trained, self._times_out, self._absence = True, 0, 0.0
 
     def on_copy(self) -> None:
         self._failed_copies = 0
@@ -48,14 +52,20 @@ class Setbacks:
         return _failed_in_a_row(problem) if self._failed_copies >= _TRIES else None
 
     def on_giving_way(self, problem: str, now: float) -> str | None:
-        """Each time costs the others a retry, so there are only a few between two commits."""
+        """Each return may cost the others retries, so it stays out for longer each time."""
+        if not self._times_out:
+            self._out_since = now
         self._times_out += 1
-        self._failed_rechecks, self._out_since = 0, now
-        return _failed_in_a_row(problem) if self._times_out >= _TRIES else None
+        self._failed_rechecks, self.back_at = 0, now + self._absence
+        self._absence = min(2 * self._absence or _FIRST_ABSENCE, _LONGEST_ABSENCE)
+        return self._last_word(self._times_out, problem, now)
 
     def on_failed_recheck(self, problem: str, now: float) -> str | None:
         self._failed_rechecks += 1
-        if self._failed_rechecks < _TRIES:
+        return self._last_word(self._failed_rechecks, problem, now)
+
+    def _last_word(self, failures: int, problem: str, now: float) -> str | None:
+        if failures < _TRIES:
             return None
         if not self._has_trained:
             return _failed_in_a_row(problem)  # More likely its set-up is wrong than the network.

@@ -69,6 +69,8 @@ class Member:
         """Those that this worker has yet to ask for it."""
         self._broken: str | None = None
         """Why no step can be run."""
+        self._loses_data = False
+        """It has given way for a fault that pings do not show."""
 
     def handle(self, event: on.Event, now: float) -> Effects:
         self._now = now
@@ -102,7 +104,9 @@ class Member:
                 return self._attempt(do.OfferState())
             case on.CopyFailed():
                 return self._on_copy_failed(event)
-            case on.LeftOut():
+            case on.Rechecked():
+                return self._on_recheck(event)
+            case on.LeftOut() | on.NothingToWaitFor():
                 return self._next_round(self._drop_ring())
             case on.TimedOut():
                 return self._on_timeout(event)
@@ -116,7 +120,8 @@ class Member:
     # Forming a round
 
     def _on_round(self, rnd: on.RoundBegan) -> Effects:
-        self._round, self._began, self._broken = rnd, self._now, None
+        self._round, self._began = rnd, self._now
+        self._broken, self._loses_data = None, False
         self._warming_up |= bool(rnd.joined)
         if self._ring_is_whole and not rnd.joined and not rnd.departed:
             return self._attempt()
@@ -158,8 +163,6 @@ class Member:
 
     def _on_links_tried(self, event: on.LinksTried) -> Effects:
         problem = next(iter(event.problems.values()), "")
-        if self.phase is Phase.GIVING_WAY:
-            return self._on_recheck(event, problem)
         # Without connect_ring, a member whose predecessor could not call would wait in vain.
         barrier = "connect_ring" if self.phase is Phase.CONNECTING else "check_links"
         report = LinkReport(tuple(event.problems), problem[:1000])
@@ -292,6 +295,7 @@ class Member:
         lossy = link_faults.lossy_links(rnd.members, event.ballots)
         self._strikes += any(self._me in link for link in lossy)
         if peers := link_faults.repeat_offenders(lossy, event.ballots).get(self._me):
+            self._loses_data = True
             return self._give_way(peers, f"its link with task {peers[0]} loses data", *orders)
         # A brief fault in the network must not use up all the retries in a moment.
         pause, self._pause = self._pause, min(self._pause * 2 or 0.05, 2.0, step_timeout / 2)
@@ -309,10 +313,13 @@ class Member:
         # The peer may need a whole timeout to find that it cannot call back.
         return *orders, do.Recheck(tuple(peers), 2 * self._options.step_timeout)
 
-    def _on_recheck(self, event: on.LinksTried, problem: str) -> Effects:
-        if not event.problems:
-            return self._next_round()
-        if last_word := self._setbacks.on_failed_recheck(problem, self._now):
+    def _on_recheck(self, event: on.Rechecked) -> Effects:
+        if event.problem is None:
+            # Or it could come back again and again, and use up the step's retries.
+            others_first = self._loses_data and event.others_at == self._round.step
+            if self._now >= self._setbacks.back_at and not others_first:
+                return self._next_round()
+        elif last_word := self._setbacks.on_failed_recheck(event.problem, self._now):
             return (do.GiveUp(last_word),)
         assert isinstance(self._request, do.Recheck)
         return do.Pause(self._setbacks.pause), self._request
