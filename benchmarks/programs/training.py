@@ -59,7 +59,7 @@ def measure_sum(client: SyncClient, scratch: str) -> Times:
 
 def measure_leaves(client: SyncClient, scratch: str) -> Times:
     """The first call of each includes its compilations."""
-    tree = {f"{at}": jax.device_put(np.full((4, 4 + at % 5), at, "f")) for at in range(LEAVES)}
+    tree = {f"{at}": jax.device_put(np.full((4, 1 + at % 40), at, "f")) for at in range(LEAVES)}
     update = jax.jit(lambda params, grads: jax.tree.map(lambda p, g: p - 0.1 * g, params, grads))
     times: Times = {"ours": [], "a jitted update": []}
 

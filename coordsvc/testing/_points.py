@@ -30,14 +30,6 @@ class Point:
         is_barrier = call.use is not None or call.kind == "begin_loop"
         return is_barrier and call.name == self.barrier and self.step in (None, step)
 
-    def lies_between(self, call: Operation) -> bool:
-        """It may need that task to stop between this barrier and the next begin_loop."""
-        if self.barrier == "begin_loop":
-            # For an arrival, it is the other tasks that are held before the barrier.
-            return self.moment == "arrives_at" or (self.moment, self.task) == ("before", call.task)
-        # A test that holds it at its arrival may ask for the next point from there.
-        return self.moment != "before" and (self.task, self.barrier) == (call.task, call.name)
-
     def offer(self, stop: Stop) -> None:
         call = stop.operation
         if not self.matches(call) or stop.answered != (self.moment == "after"):
@@ -104,6 +96,7 @@ class Gates:
                     stop.go(self._way_on(stop))
 
     def _way_on(self, stop: Stop) -> Go:
-        if stop.ends_round and any(point.lies_between(stop.operation) for point in self._points):
+        # From any point, a test may next ask for one between a worker's two calls.
+        if stop.ends_round and self._points:
             return Go.SEND_BARRIER_ALONE
         return Go.RETURN if stop.answered else Go.SEND

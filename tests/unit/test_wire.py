@@ -142,7 +142,7 @@ def random_frame(chance, slot):
     return frame
 
 
-@pytest.mark.parametrize("seeds", [40, *slow(150)])
+@pytest.mark.parametrize("seeds", [70, *slow(150)])
 def test_no_sequence_of_frames_breaks_the_core_or_its_recovery(seeds):
     answers = set()
     for seed in range(seeds):

@@ -18,7 +18,7 @@ def steps_begun_in_one_trip(cluster, task):
     return [each.step for each in operations if each.task == task and each.ahead]
 
 
-async def test_only_a_watched_worker_makes_two_calls_and_only_while_it_is_watched(cluster):
+async def test_workers_make_two_calls_only_while_a_test_watches(cluster):
     await cluster.start(COMMAND, 2)
     async with cluster.when(1, after="end_loop", step=1):
         await cluster.wait_for(0, waiting_at="begin_loop")
@@ -28,8 +28,18 @@ async def test_only_a_watched_worker_makes_two_calls_and_only_while_it_is_watche
         await cluster.wait_for(1, waiting_at="begin_loop")
         assert (await cluster.status()).step == 3
     await cluster.wait_finished()
-    assert steps_begun_in_one_trip(cluster, 0) == [1, 2, 5, 6]
-    assert steps_begun_in_one_trip(cluster, 1) == [3, 4, 5, 6]
+    assert steps_begun_in_one_trip(cluster, 0) == steps_begun_in_one_trip(cluster, 1) == [5, 6]
+    assert [each.step for each in cluster.rounds] == list(range(STEPS + 1))
+
+
+async def test_a_watch_may_begin_when_its_worker_has_voted(cluster):
+    await cluster.start(COMMAND, 2)
+    async with cluster.when(1, before="end_loop", step=2):
+        await cluster.wait_for(0, waiting_at="end_loop")
+    async with cluster.when(0, after="end_loop", step=2):
+        await cluster.wait_for(1, waiting_at="begin_loop")
+        await cluster.kill(0, report=True)
+    await cluster.wait_finished()
     assert [each.step for each in cluster.rounds] == list(range(STEPS + 1))
 
 

@@ -2,6 +2,7 @@
 
 import socket
 from collections import Counter
+from contextlib import suppress
 
 from coordsvc_client.jax._mesh.links import Link
 from coordsvc_client.jax._mesh.port import DataPort
@@ -31,7 +32,8 @@ class Network:
             # Only a sum's chunks are this large, so the link passes every trial.
             if ends and len(data) > 100_000 and self.resets(*ends):
                 self.fired[ends] += 1
-                link.socket.shutdown(socket.SHUT_RDWR)
+                with suppress(OSError):  # The peer may have closed it first.
+                    link.socket.shutdown(socket.SHUT_RDWR)
             return send_some(link, data)
 
         monkeypatch.setattr(DataPort, "dial", diverted)

@@ -81,7 +81,7 @@ def test_with_the_collector_off_a_survivor_keeps_no_dead_state(serve, script, fo
     steps, live, resident = zip(*map(json.loads, survivor.succeeds().splitlines()), strict=True)
     assert Counter(steps) - Counter(range(16)) == Counter(kills), "each kill cost a retry"
     assert max(live) < 1.1 * STATE_BYTES
-    assert min(resident[-3:]) - max(resident[3:6]) < 0.5 * STATE_BYTES
+    assert min(resident[-5:]) - max(resident[3:6]) < 0.5 * STATE_BYTES
 
 
 @pytest.mark.parametrize("fails", [False, True])

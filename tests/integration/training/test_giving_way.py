@@ -88,6 +88,21 @@ async def test_a_member_that_the_job_needs_outlasts_a_link_that_breaks_for_a_whi
     assert caplog.text.count("gives way") >= 12
 
 
+async def test_a_slow_member_is_not_taken_for_a_bad_link(team, caplog):
+    job, overruns = team(2), []
+
+    async def step_fn(state, step):
+        if (task_of(step), step.index) == (1, 1) and len(overruns) < 2:
+            await job.until_waiting(0, "end_loop")
+            overruns.append(step.members)
+        return await count_shards(state, step)
+
+    # The vote waits `step_timeout` more for the slow one, which comes at once.
+    assert await job.run(ZERO, step_fn, 2, step_timeout=2) == [counted(2)] * 2
+    assert overruns == [(0, 1)] * 2
+    assert "gives way" not in caplog.text
+
+
 async def test_a_joiner_that_cannot_be_called_fails_and_the_job_goes_on(team, network):
     job = team(2, max_tasks=3)
     network.refuses = lambda caller, callee: callee == 2

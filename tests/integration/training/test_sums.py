@@ -5,6 +5,7 @@ import functools
 import re
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -100,6 +101,17 @@ async def test_totals_keep_each_member_s_own_sharding(team):
     assert await each_member(team(3), action) == [True] * 3
 
 
+async def test_a_lone_leaf_keeps_its_device_under_a_mesh(team):
+    leaf = jax.device_put(jnp.ones(3), jax.devices()[-1])
+
+    async def action(step):
+        with jax.set_mesh(spread(8).mesh):
+            return await step.sum(leaf)
+
+    [total] = await each_member(team(1), action)
+    assert total.sharding == leaf.sharding
+
+
 async def test_a_total_that_is_kept_is_not_overwritten_by_a_later_one(team):
     async def action(step):
         sums = [await step.sum(ones(5_000_001, "f") * step.index) for ones in (jnp.ones, np.ones)]
@@ -164,6 +176,33 @@ async def test_two_threads_that_sum_at_once_are_refused_and_commit_nothing(team,
     with pytest.raises(InvalidRequest, match=r"two threads are in step\.sum at once"):
         await culprit
     assert await other == 1
+
+
+@pytest.mark.parametrize("helpers", ["tasks", "threads"])
+async def test_helpers_that_sum_in_another_order_commit_nothing(team, helpers):
+    attempts = Counter()
+
+    async def step_fn(state, step):
+        attempts[step.rank] += 1
+        order = [1, 0] if (step.rank, attempts[step.rank]) == (1, 1) else [0, 1]
+        done = []
+
+        async def add(at):
+            await until(lambda: order[len(done)] == at)
+            try:
+                return await step.sum(np.int64(10**at))
+            finally:
+                done.append(at)
+
+        if helpers == "tasks":
+            return await asyncio.gather(add(0), add(1))
+        with ThreadPoolExecutor(2) as pool:
+            started = [asyncio.wrap_future(pool.submit(asyncio.run, add(at))) for at in (0, 1)]
+            await asyncio.wait(started)
+            return await asyncio.gather(*started)
+
+    assert await team(2).run([ZERO, ZERO], step_fn, 1) == [[2, 20]] * 2
+    assert attempts == {0: 2, 1: 2}
 
 
 async def test_a_member_sends_under_twice_its_data_in_few_writes(team, monkeypatch):

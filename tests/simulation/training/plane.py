@@ -177,7 +177,8 @@ class Plane:
                 await self._until(lambda: self._can_receive(incoming), timeout, news)
             except StepAborted as error:
                 starved_at = None if news() else incoming.received
-                return on.StepFailed(str(error), clock.now - began, outgoing.sent, starved_at)
+                waited = clock.now - began
+                return on.StepFailed(str(error), waited, outgoing.sent, starved_at, waited)
             incoming.received += 1
             total += (passing := incoming.on_the_wire.popleft())
         await self.worker.sleep(0.2 * self._random.random())

@@ -20,7 +20,8 @@ class Buffers:
         size = count * dtype.itemsize
         if size < _WORTH_KEEPING_BYTES:
             return empty((count,), dtype)
-        free = self._freed_earlier[size] or self._freed[size]
+        # The latest first, so that a spare one stays unused and is let go.
+        free = self._freed[size] or self._freed_earlier[size]
         memory = free.pop() if free else empty((size,), np.uint8)
         # Views refer to this array, and not to what is behind it, since a memoryview lies between.
         lease = np.frombuffer(memory.data, np.uint8)

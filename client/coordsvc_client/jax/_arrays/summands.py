@@ -171,7 +171,7 @@ def _unpacker(places: list[tuple[int, _Slot]]) -> _Unpack:
     first = places[0][1]
     if first.in_numpy:
         return lambda total: [each[()] for each in cut(total)]
-    if math.prod(first.shape) * first.dtype.itemsize >= _PACK_BELOW_BYTES:
+    if len(places) == 1:
         return lambda total: [place(cut(total)[0], first.sharding, first.committed)]
     transfer = _transfer(tuple(slot.sharding for _, slot in places) if first.committed else None)
 

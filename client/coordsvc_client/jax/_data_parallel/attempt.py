@@ -1,5 +1,6 @@
 """One try at a step: its sums, and why it was given up, if it was."""
 
+import asyncio
 import threading
 import time
 from collections.abc import Iterator
@@ -42,12 +43,16 @@ class Attempt:
         self._callers: list[int] = []
         """The thread of each sum under way. One event loop may queue several, in its own order."""
         self._misused = False
+        self._own = _caller()
+        self._helpers: list[tuple[int, int]] = []
+        """The other threads and tasks that have summed."""
 
     async def reduce(self, tree: Any, *, mean: bool) -> Any:
         with self._turn():
             summands = Summands(tree, mean=mean)
+            work = partial(self._reduce, summands, mean, self._overtakers())
             try:
-                totals = await self._executor.offload(partial(self._reduce, summands, mean))
+                totals = await self._executor.offload(work)
             except BaseException as error:
                 # However it ended, and even if step_fn swallows this, the ring is now out of step.
                 aborted = isinstance(error, StepAborted)
@@ -93,9 +98,20 @@ class Attempt:
             with self._lock:
                 self._callers.remove(thread)
 
-    def _reduce(self, summands: Summands, mean: bool) -> list[HostArray]:
+    def _overtakers(self) -> int:
+        """How many helpers that were started after the calling one have summed before it.
+
+        It goes into the sum's label, so members whose helpers came in another order disagree.
+        """
+        if (caller := _caller()) == self._own or caller in self._helpers:
+            return 0
+        self._helpers.append(caller)
+        return sum(each > caller for each in self._helpers)
+
+    def _reduce(self, summands: Summands, mean: bool, overtakers: int) -> list[HostArray]:
         arrays = summands.flatten()
-        label, began = (self.round.number, summands.digest), time.monotonic()
+        digest = (int.from_bytes(summands.digest) ^ overtakers).to_bytes(len(summands.digest))
+        label, began = (self.round.number, digest), time.monotonic()
         divisor = len(self.round.members) if mean else 1
         try:
             with self._tracer.waiting("sum"):
@@ -104,7 +120,8 @@ class Attempt:
             did = "had finished its step" if other.finished else "summed something else"
             reason = (
                 f"it summed {summands} where {other.peer} {did}; every member, even one with no "
-                "shard, must make the same calls of step.sum, with the same shapes and dtypes"
+                "shard, must make the same calls of step.sum, in the same order, with the same "
+                "shapes and dtypes"
             )
         except StepAborted as error:
             reason = str(error)
@@ -116,6 +133,16 @@ class Attempt:
     def _finish(self, values: list[Any]) -> None:
         self._ring.end_step(self.round.number, self.limit)
         jax.block_until_ready(values)
+
+
+def _caller() -> tuple[int, int]:
+    """This thread and task, by numbers that grow with each one that is started."""
+    try:
+        task = asyncio.current_task()
+    except RuntimeError:
+        task = None
+    number = task.get_name().removeprefix("Task-") if task else ""
+    return threading.get_native_id(), int(number) if number.isdecimal() else 0
 
 
 def _ready(values: list[Any]) -> bool:

@@ -43,6 +43,8 @@ class Ballot(SaveStatus):
     """Bytes to the next member, unless that link failed."""
     starved_at: int | None = None
     """Bytes from the last member, if it then waited for more in vain."""
+    late: bool = False
+    """It took so long to reach a sum that the others may have stopped waiting."""
     strikes: int = 0
     """Votes since the last commit that found data lost on one of its links."""
 

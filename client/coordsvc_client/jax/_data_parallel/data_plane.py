@@ -130,7 +130,8 @@ class DataPlane:
         proposed = self.state  # This frame may live on in a traceback.
         sent = outgoing.sent if outgoing and not outgoing.failed else None
         starved_at = incoming.received if incoming and incoming.failed else None
-        return on.StepFailed(attempt.failure, attempt.limit.last_wait, sent, starved_at)
+        waited = attempt.limit.last_wait
+        return on.StepFailed(attempt.failure, waited, sent, starved_at, attempt.seconds_in_sums)
 
     @property
     def _open_mesh(self) -> Mesh:

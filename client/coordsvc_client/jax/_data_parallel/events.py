@@ -122,6 +122,7 @@ class StepFailed:
     sent: int | None = None
     starved_at: int | None = None
     """These two are as in a `Ballot`."""
+    seconds_in_sums: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,8 @@ def lossy_links(members: Sequence[int], ballots: Mapping[int, Ballot]) -> list[t
     One failure ends every member's sum, so errors do not show where it began. Counts do: only on
     the bad link has the receiver waited in vain for bytes that were sent.
     """
+    if any(each.late for each in ballots.values()):
+        return []  # Its bytes were sent after the wait for them had ended.
     found = []
     for at, receiver in enumerate(members):
         sender = members[at - 1]

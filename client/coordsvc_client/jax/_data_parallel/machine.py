@@ -26,6 +26,8 @@ from coordsvc_client.jax._data_parallel.retries import why_aborted
 # After a timeout in the ring, the healthy members need this long to reach the barrier.
 _TIME_TO_ARRIVE = 5.0
 _PACE_INTERVAL = 2.0
+# A share of the timeout, and not all of it, since members begin a round at different moments.
+_LATE = 0.9
 
 
 class Phase(Enum):
@@ -255,6 +257,7 @@ class Member:
             objection=failure.reason[:1000],
             sent=failure.sent,
             starved_at=failure.starved_at,
+            late=self._now - self._began - failure.seconds_in_sums > _LATE * self._timeout,
         )
         return self._vote(ballot, self.step, max(0.0, self._timeout - failure.waited))
 
