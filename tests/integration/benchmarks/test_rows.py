@@ -26,6 +26,7 @@ def measured(section, directory, sizes, system):
 
 
 @pytest.mark.parametrize("section", [barrier, step_round], ids=["barrier", "round"])
+@pytest.mark.sampled(2)
 def test_barrier_rounds_of_both_clients(section, tmp_path):
     rows = measured(section, tmp_path, [5], "coordsvc")
     assert [row.system for row in rows] == [ASYNC.label, BLOCKING.label]

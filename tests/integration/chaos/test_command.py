@@ -67,6 +67,7 @@ def test_a_short_soak_of_eight_workers(chaos, cli, tmp_path):
     assert history.memory
 
 
+@pytest.mark.slow
 def test_relays_are_killed_and_frozen_and_nobody_drops_out(chaos, cli, tmp_path):
     flags = ("--faults", ",".join(RELAY_KINDS), "--max-faults", 2, "--seed", 1, "--json")
     run = chaos("-n", 4, "--relays", 2, *flags, "--reconnect-grace", 3600)
@@ -199,6 +200,7 @@ def test_ctrl_c_leaves_a_history_and_no_process_not_even_a_paused_one(chaos, tmp
     ],
     ids=["crash", "no client", "address", "task id"],
 )
+@pytest.mark.sampled(2)
 def test_a_program_that_cannot_be_tested(chaos, source, said):
     run = chaos("-n", 2, source=source)
     assert run.wait() == 1

@@ -161,6 +161,7 @@ def test_a_taken_port_is_an_error(coordinator, cli):
         ("run -n 1 --address {shared} --join-timeout 1 -- true", 2, "has no effect with --address"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_a_mistake_gets_its_cause_and_no_traceback(shared, cli, arguments, status, complaint):
     command = cli(*arguments.format(shared=shared.address, absent=free_address()).split())
     assert command.wait() == status
@@ -177,6 +178,7 @@ def test_a_mistake_gets_its_cause_and_no_traceback(shared, cli, arguments, statu
         ("./", 0o755, "it is a directory"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_program_that_cannot_run_gets_a_remedy(cli, tmp_path, monkeypatch, program, mode, remedy):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text("pass\n")

@@ -48,6 +48,7 @@ def test_the_demo_on_a_terminal(script, tmp_path):
 
 
 @pytest.mark.parametrize("example", ["train_loop.py", *slow("train_loop_blocking.py")])
+@pytest.mark.slow
 async def test_the_loop_through_a_preemption_and_a_latecomer(cluster, tmp_path, example):
     await cluster.start([sys.executable, ROOT / "examples" / example, tmp_path], 2, min_tasks=2)
     async with cluster.when(1, before="end_loop", step=20):

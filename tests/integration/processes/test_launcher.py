@@ -105,6 +105,7 @@ def test_the_job_may_finish_without_a_worker_that_is_given_up_on(run):
         "one never connects",
     ],
 )
+@pytest.mark.sampled(3)
 def test_a_job_that_cannot_finish_ends_in_failure(run, source, flags, told):
     launcher = run(source, "--max-restarts", 1, "--join-timeout", 0, *flags)
     assert launcher.wait() == 1

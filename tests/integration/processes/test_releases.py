@@ -51,6 +51,7 @@ def released(tmp_path_factory):
 @pytest.mark.parametrize(
     ("coordinator", "relay"), [("old", None), ("new", None), ("new", "old"), ("old", "new")]
 )
+@pytest.mark.sampled(2)
 def test_old_and_new_workers_share_a_job(released, cli, script, coordinator, relay):
     code = {"old": released, "new": {}}
     listen = ("--listen", "127.0.0.1:0")

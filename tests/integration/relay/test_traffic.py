@@ -186,6 +186,7 @@ def test_run_puts_its_workers_behind_a_relay_and_restarts_them(serve, cli):
         ("chaos -n 1 --faults kill-relay -- true", "give --relays"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_bad_flags(cli, words, complaint):
     command = cli(*words.format(free=free_address()).split())
     assert (command.wait(), complaint in command.err) == (2, True)

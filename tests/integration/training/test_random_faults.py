@@ -17,6 +17,7 @@ STEPS, FAULTS = 60, 30
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("COORDSVC_TRAIN_RUNS", "4"))))
+@pytest.mark.sampled(2)
 async def test_every_step_sees_the_right_state(team, tmp_path, seed):
     dice = random.Random(seed)
     size = dice.randint(2, 4)

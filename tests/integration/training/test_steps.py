@@ -173,6 +173,7 @@ async def test_a_result_that_a_joiner_could_not_take_is_never_committed(team, re
 
 
 @pytest.mark.parametrize("point", ["before its sum", "after its sum"])
+@pytest.mark.sampled(2)
 async def test_a_stuck_worker_is_excluded_and_rejoins_when_it_wakes(team, point):
     job, woken, sizes = team(3), asyncio.Event(), []
 
