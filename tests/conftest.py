@@ -18,6 +18,10 @@ def pytest_addoption(parser):
 def pytest_itemcollected(item):
     if item.path.is_relative_to(_SLOW):
         item.add_marker("slow")
+    if (sampled := item.get_closest_marker("sampled")) and any(
+        index % sampled.args[0] for index in item.callspec.indices.values()
+    ):
+        item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

@@ -118,6 +118,7 @@ def test_it_can_require_the_job_to_finish(chaos, tmp_path):
     assert json.loads((tmp_path / "100.state").read_text()) == list(range(100))
 
 
+@pytest.mark.slow
 def test_a_program_with_no_rounds_that_names_each_barrier_anew(chaos):
     source = """
         import itertools, time, coordsvc_client

@@ -9,7 +9,6 @@ import pytest
 
 from coordsvc.demo import STEPS
 from tests.support.harness import ROOT, eventually
-from tests.support.marks import slow
 
 pytestmark = pytest.mark.jax
 
@@ -47,7 +46,7 @@ def test_the_demo_on_a_terminal(script, tmp_path):
     assert "tasks 0-3; task 0 joined" in (tmp_path / "demo.html").read_text()
 
 
-@pytest.mark.parametrize("example", ["train_loop.py", *slow("train_loop_blocking.py")])
+@pytest.mark.parametrize("example", ["train_loop.py", "train_loop_blocking.py"])
 @pytest.mark.slow
 async def test_the_loop_through_a_preemption_and_a_latecomer(cluster, tmp_path, example):
     await cluster.start([sys.executable, ROOT / "examples" / example, tmp_path], 2, min_tasks=2)

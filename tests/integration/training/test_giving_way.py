@@ -88,6 +88,7 @@ async def test_a_member_that_the_job_needs_outlasts_a_link_that_breaks_for_a_whi
     assert caplog.text.count("gives way") >= 12
 
 
+@pytest.mark.slow
 async def test_a_slow_member_is_not_taken_for_a_bad_link(team, caplog):
     job, overruns = team(2), []
 
@@ -103,6 +104,7 @@ async def test_a_slow_member_is_not_taken_for_a_bad_link(team, caplog):
     assert "gives way" not in caplog.text
 
 
+@pytest.mark.slow
 async def test_a_joiner_that_cannot_be_called_fails_and_the_job_goes_on(team, network):
     job = team(2, max_tasks=3)
     network.refuses = lambda caller, callee: callee == 2
