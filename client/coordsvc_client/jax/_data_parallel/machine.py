@@ -82,7 +82,7 @@ class Member:
         self._request = effects[-1]
         return effects
 
-    def _dispatch(self, event: on.Event) -> Effects:
+    def _dispatch(self, event: on.Event) -> Effects:  # noqa: C901 (It is one flat table.)
         match event:
             case on.RoundBegan():
                 return self._on_round(event)
