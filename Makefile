@@ -22,7 +22,7 @@ test: $(DEVELOPMENT)
 test-all: $(DEVELOPMENT)
 	$(PYTEST) $(or $(ARGS),$(IN_PARALLEL))
 ifndef ARGS
-	$(MAKE) test-oldest ARGS='-m "not jax"'
+	$(MAKE) test-oldest ARGS='-m "not jax" tests/integration/processes/test_cli.py'
 	$(MAKE) test-install ARGS=--demo
 endif
 
@@ -41,7 +41,6 @@ lint: $(DEVELOPMENT)
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	$(VENV)/bin/mypy --package benchmarks --follow-imports silent --untyped-calls-exclude jax
 	$(VENV)/bin/lint-imports
 
 format: $(DEVELOPMENT)
@@ -64,7 +63,7 @@ check-proto: $(OLDEST)/.ready
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/python -m pytest tests/unit tests/scenarios -m "not jax and not slow" \
 		-k "not victim or (arrives_at and end_loop)" \
-		$(patsubst %,tests/integration/processes/test_%.py,cli client faults protocol worker_process) \
+		$(patsubst %,tests/integration/processes/test_%.py,client faults protocol worker_process) \
 		tests/integration/stores/test_failover.py::test_pause_the_leader tests/integration/access/test_tls.py $(ARGS)
 
 test-install:

@@ -7,6 +7,7 @@ import signal
 import weakref
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,6 @@ from coordsvc_client.jax._arrays.leaves import describe_leaf
 from coordsvc_client.jax._arrays.shards import from_host, slabs
 from coordsvc_proto import messages as m
 from tests.integration.training.team import ZERO, count_shards, until
-from tests.support.marks import slow
 
 STATE_BYTES = 64 << 20
 # Task 1 waits to be killed in a sum that task 0 has begun. Task 0 prints its memory at each step.
@@ -61,9 +61,10 @@ else:
 """
 
 
-@pytest.mark.parametrize("kills", [[6], *slow([6, 8, 10])], ids=len)
-@pytest.mark.parametrize("form", ["async", *slow("blocking")])
-def test_with_the_collector_off_a_survivor_keeps_no_dead_state(serve, script, form, kills):
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["async", "blocking"])
+def test_with_the_collector_off_a_survivor_s_memory_returns_to_where_it_was(serve, script, form):
+    kills = [6, 8, 10]
     coordinator = serve("--reconnect-grace", 0.1)
 
     def start(task_id, dies_at):
@@ -82,6 +83,33 @@ def test_with_the_collector_off_a_survivor_keeps_no_dead_state(serve, script, fo
     assert Counter(steps) - Counter(range(16)) == Counter(kills), "each kill cost a retry"
     assert max(live) < 1.1 * STATE_BYTES
     assert min(resident[-5:]) - max(resident[3:6]) < 0.5 * STATE_BYTES
+
+
+async def test_with_the_collector_off_a_survivor_keeps_no_dead_state(team):
+    job, given, alive = team(2, min_tasks=2), [], {}
+
+    async def survivor(state, step):
+        given.append(weakref.ref(state))
+        # The test itself holds the first.
+        alive[step.index] = {id(each()) for each in given[1:] if each() is not None}
+        return state + await step.sum(state)
+
+    async def victim(fatal_step, state, step):
+        if step.index == fatal_step:
+            raise ZeroDivisionError
+        return state + await step.sum(state)
+
+    gc.disable()
+    try:
+        first = job.start(0, jnp.ones(3), survivor, 8)
+        for step in (2, 4):
+            with pytest.raises(ZeroDivisionError):
+                await job.start(1, jnp.ones(3), partial(victim, step), 8)
+        await asyncio.gather(first, job.start(1, jnp.ones(3), partial(victim, None), 8))
+    finally:
+        gc.enable()
+    assert len(given) == 8 + 2, "each death cost a retry"
+    assert len(alive[7]) == 1
 
 
 @pytest.mark.parametrize("fails", [False, True])
