@@ -31,7 +31,7 @@ test-gpu: $(DEVELOPMENT)
 	$(PYTEST) --accelerator $(ARGS) \
 		$(patsubst %,tests/integration/training/test_%.py,sums copying checkpoints steps)
 
-# About half an hour. Try ARGS=--quick, or ARGS=--help.
+# About twenty minutes. Try ARGS=--quick, or ARGS=--help.
 bench: $(VENV)/.has-bench
 	@$(VENV)/bin/python -m benchmarks $(ARGS)
 

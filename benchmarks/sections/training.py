@@ -102,11 +102,8 @@ def _run(figure: str, workers: int, *, encrypted: bool = False) -> dict[str, lis
     progress(f"training: {figure}, {workers} workers" + ", TLS" * encrypted)
     with tempfile.TemporaryDirectory() as scratch, Processes(900) as processes:
         program = ("-m", "benchmarks.programs.training", figure, scratch)
-        flags = (
-            "--max-restarts=0",
-            "--heartbeat-timeout=600",
-            *_certify(Path(scratch)) * encrypted,
-        )
+        tls = _certify(Path(scratch)) if encrypted else ()
+        flags = ("--max-restarts=0", "--heartbeat-timeout=600", *tls)
         launcher = processes.launch(workers, *flags, worker=program)
         times: dict[str, list[float]] = json.loads(launcher.expect("times"))
         launcher.finish()

@@ -121,7 +121,7 @@ class RayWorker:
             while (pieces := await self._actor.read.remote()) is not None:
                 # A full pipe blocks, and reports to the coordinator need the loop's executor.
                 await asyncio.shield(in_thread(partial(write_all, pieces)))
-        except RayError as error:
-            # `wait` reports the loss of the actor, but not a fault in its `read`.
-            if isinstance(error, RayTaskError):
-                raise
+        except RayTaskError:
+            raise  # A fault in the actor's `read`, which nothing else would report.
+        except RayError:
+            pass  # `wait` reports the loss of the actor.
