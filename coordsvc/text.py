@@ -20,5 +20,11 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f}m" if seconds < 7200 else f"{seconds / 3600:.1f}h"
 
 
+def joining(stage: str, steps_behind: int | None) -> str:
+    if not steps_behind:
+        return stage
+    return f"{stage}, {steps_behind:,} step{'s' * (steps_behind > 1)} behind"
+
+
 def number(value: float) -> str:
     return f"{value:.6g}"

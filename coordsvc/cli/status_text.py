@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from coordsvc.cli.terminal import table
-from coordsvc.text import duration, number, printable
+from coordsvc.text import duration, joining, number, printable
 from coordsvc_proto.status import JobStatus, TaskStatus
 from coordsvc_proto.taskset import TaskSet
 
@@ -63,7 +63,8 @@ def _task_table(job: JobStatus) -> str:
 
 
 def _task_row(label: str, task: TaskStatus, metrics: list[str]) -> tuple[str, ...]:
-    marks = [", reconnecting"] * task.reconnecting
+    marks = [f", {joining(task.joining, task.steps_behind)}"] if task.joining else []
+    marks += [", reconnecting"] * task.reconnecting
     marks += [", preemption notice"] * task.has_preemption_notice
     error = task.last_error or "-"
     return (

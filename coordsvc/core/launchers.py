@@ -62,7 +62,7 @@ def _absences(job: Job, tasks: TaskSet, now: float) -> dict[int, admin.Absence]:
             continue
         if client.presence in (Presence.FAILED, Presence.LOST):
             kind = client.presence.value
-        elif client.presence is Presence.PRESENT and client.excluded:
+        elif client.presence is Presence.PRESENT and client.excluded and not client.joining:
             kind = "excluded"
         else:
             continue

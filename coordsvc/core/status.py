@@ -98,6 +98,9 @@ def _client_status(job: Job, client: Client, holding_up: str | None) -> TaskStat
     calls = (*client.barrier_waits(), *client.calls.values())
     call = next((each for each in calls if not each.standing and _place_name(job, each)), None)
     reports = client.reports or _NO_REPORTS
+    stage = behind = None
+    if client.joining and client.state == "unsynced" and client.wait is None and not job.over:
+        stage, behind = client.joining[0], max(0, job.roster.round.step - client.joining[1])
     return TaskStatus(
         state=client.state,
         incarnation=client.incarnation,
@@ -112,6 +115,8 @@ def _client_status(job: Job, client: Client, holding_up: str | None) -> TaskStat
         holding_up=holding_up,
         lateness_seconds=client.lateness,
         role=reports.role,
+        joining=stage,
+        steps_behind=behind,
     )
 
 

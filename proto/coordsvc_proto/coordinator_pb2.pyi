@@ -547,7 +547,7 @@ class JobStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., num_tasks: _Optional[int] = ..., min_tasks: _Optional[int] = ..., max_tasks: _Optional[int] = ..., round: _Optional[int] = ..., step: _Optional[int] = ..., synced: _Optional[int] = ..., tasks: _Optional[_Mapping[int, TaskStatus]] = ..., observers: _Optional[_Iterable[_Union[TaskStatus, _Mapping]]] = ..., waits: _Optional[_Iterable[str]] = ..., metrics: _Optional[_Mapping[str, MetricSummary]] = ...) -> None: ...
 
 class TaskStatus(_message.Message):
-    __slots__ = ("state", "incarnation", "reconnecting", "has_preemption_notice", "waiting_at", "waiting_seconds", "last_error", "step", "metrics", "history", "holding_up", "lateness_seconds", "role")
+    __slots__ = ("state", "incarnation", "reconnecting", "has_preemption_notice", "waiting_at", "waiting_seconds", "last_error", "step", "metrics", "history", "holding_up", "lateness_seconds", "role", "joining", "steps_behind")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -568,6 +568,8 @@ class TaskStatus(_message.Message):
     HOLDING_UP_FIELD_NUMBER: _ClassVar[int]
     LATENESS_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
+    JOINING_FIELD_NUMBER: _ClassVar[int]
+    STEPS_BEHIND_FIELD_NUMBER: _ClassVar[int]
     state: str
     incarnation: int
     reconnecting: bool
@@ -581,7 +583,9 @@ class TaskStatus(_message.Message):
     holding_up: str
     lateness_seconds: float
     role: str
-    def __init__(self, state: _Optional[str] = ..., incarnation: _Optional[int] = ..., reconnecting: bool = ..., has_preemption_notice: bool = ..., waiting_at: _Optional[str] = ..., waiting_seconds: _Optional[float] = ..., last_error: _Optional[str] = ..., step: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., history: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., holding_up: _Optional[str] = ..., lateness_seconds: _Optional[float] = ..., role: _Optional[str] = ...) -> None: ...
+    joining: str
+    steps_behind: int
+    def __init__(self, state: _Optional[str] = ..., incarnation: _Optional[int] = ..., reconnecting: bool = ..., has_preemption_notice: bool = ..., waiting_at: _Optional[str] = ..., waiting_seconds: _Optional[float] = ..., last_error: _Optional[str] = ..., step: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., history: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., holding_up: _Optional[str] = ..., lateness_seconds: _Optional[float] = ..., role: _Optional[str] = ..., joining: _Optional[str] = ..., steps_behind: _Optional[int] = ...) -> None: ...
 
 class MetricSummary(_message.Message):
     __slots__ = ("mean", "min", "max", "count")

@@ -6,6 +6,8 @@ from coordsvc_proto import checks
 
 ROLE_PREFIX = "coordsvc.role/"
 """A metric with such a name is none: the rest of its name is the task's role."""
+JOINING_PREFIX = "coordsvc.joining/"
+"""Nor is this. The rest names a stage of joining, and the value is the step that the task holds."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,10 @@ class TaskStatus:
     """A moving average of how far it is behind the first arrival, over a round's barriers."""
     role: str | None = None
     """What it has last reported as its role, such as server or worker."""
+    joining: str | None = None
+    """While it joins in the background: copying, or catching up."""
+    steps_behind: int | None = None
+    """Meanwhile, how far the job is ahead of the state that it holds or copies."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,6 +22,7 @@ from coordsvc_client.jax._loader import Batches, Loader
 # A large tree is summed in about this many parts, so that it is never held twice.
 _PARTS = 8
 _SMALLEST_PART = 1 << 22  # In elements.
+_MOST_OUTLINES = 64
 
 
 class Accumulator:
@@ -36,18 +37,36 @@ class Accumulator:
                 f"arguments, not a {type(fn).__name__} and a {type(loader).__name__}"
             )
         self._fn, self._loader = fn, loader
-        self._key = step.key
+        self._key, self._index = step.key, step.index
+        self._attempt: Attempt = step._attempt
         self._arguments: tuple[list[Any], Any] = jax.tree.flatten(arguments)
         check_untied(arguments, self._arguments[0], "the function that accumulate calls")
         self._shards = loader._shards
         self._mine = step.shards(self._shards)
-        # A member with no shard runs one too, and adds zeros. Only that tells on which devices the
-        # results lie, and a mean that lay otherwise could round differently in the update.
-        self.batches: Batches[Any] = loader._batches(step.index, self._mine or range(1))
         self._structure: Any = None
         self._types: list[tuple[Any, tuple[int, ...]]] = []
         self._totals: list[Any] = []
         self._added = 0
+        self._upcoming: tuple[bytes, ...] = ()
+        # Reading begins before this call's turn. Only at its turn does a replay know what to read.
+        self._batches = None if self._attempt.replaying else self._plan()
+
+    def batches(self) -> Batches[Any]:
+        return self._batches or self._plan()
+
+    def _plan(self) -> Batches[Any]:
+        """A member with no shard runs one too, and adds zeros.
+
+        Only that tells on which devices the results lie, and a mean that lay otherwise could round
+        differently in the update. A replay must be quicker than that, so it goes by an earlier
+        one that had the same sums ahead of it.
+        """
+        self._upcoming = tuple(self._attempt.upcoming_sums())
+        if not self._mine and (known := self._loader._outlines.get(self._upcoming)):
+            self._structure, self._types, self._totals = known[0], known[1], list(known[2])
+            return self._loader._batches(self._index, range(0))
+        self._attempt.runs_a_shard = True
+        return self._loader._batches(self._index, self._mine or range(1))
 
     def add(self, shard: int, batch: Any) -> None:
         result = self._call(batch, self._key(shard))
@@ -69,8 +88,12 @@ class Accumulator:
                     leaves[at] = None
         self._added += 1
 
-    async def mean(self, attempt: Attempt) -> Any:
-        totals = self._totals
+    async def mean(self) -> Any:
+        attempt, totals, outlines = self._attempt, self._totals, self._loader._outlines
+        if self._upcoming and self._added:
+            if len(outlines) >= _MOST_OUTLINES:
+                del outlines[next(iter(outlines))]
+            outlines[self._upcoming] = (self._structure, self._types, [*map(_outline, totals)])
         for part in self._parts():
             mine: list[Any] = [None] * len(totals)
             with _where_they_lie():
@@ -196,9 +219,16 @@ def _sum_type(dtype: Any) -> Any:
     return mean if mean.itemsize >= 4 else np.dtype(np.float32)
 
 
-def _zeros(like: jax.Array) -> jax.Array:
-    home = like.sharding if like.committed else None
-    return jnp.zeros(like.shape, _sum_type(like.dtype), device=home)
+def _outline(leaf: Any) -> Any:
+    """All that `_zeros` needs of it."""
+    if not isinstance(leaf, jax.Array):
+        return leaf
+    home = leaf.sharding if leaf.committed else None
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=home)
+
+
+def _zeros(like: Any) -> jax.Array:
+    return jnp.zeros(like.shape, _sum_type(like.dtype), device=_outline(like).sharding)
 
 
 def _widen(leaf: jax.Array) -> jax.Array:

@@ -52,6 +52,8 @@ class Loader(Generic[_Batch]):
         self._prefetch = whole(prefetch, "prefetch", 0, 10_000)
         self._reader = _Reader(dataset)
         self._was_accumulated = False
+        self._outlines: dict[tuple[bytes, ...], tuple[Any, list[Any], list[Any]]] = {}
+        """What `accumulate`'s function gave in replays, less the values."""
 
     def __call__(self, step: _Step) -> "Batches[_Batch]":
         """This member's shards, each with a copy of `dataset[step.index * shards + shard]`.

@@ -48,12 +48,18 @@ class StepBase:
         """The number of `members`."""
         return len(self.members)
 
+    @property
+    def replaying(self) -> bool:
+        """This call only catches up with a step that the members have made, or only compiles.
+
+        Only under `join="background"`. Its sums give the totals that one member got, and
+        `members` and `rank` are that member's. `stop` and `after_commit` do nothing.
+        """
+        return self._attempt.replaying
+
     def shards(self, n: int) -> range:
         """This member's part of `range(n)`. It is empty for some if they are more than `n`."""
-        n = whole(n, "the number of shards", 0, NO_SHARD)
-        self._attempt.shard_counts.add(n)
-        start, stop = (-(-n * each // self.world_size) for each in (self.rank, self.rank + 1))
-        return range(start, stop)
+        return self._attempt.shards(whole(n, "the number of shards", 0, NO_SHARD))
 
     def key(self, shard: int | None = None) -> jax.Array:
         """A PRNG key that depends only on the seed, `index` and `shard`.
@@ -112,9 +118,9 @@ class Step(StepBase):
         """
         accumulator = Accumulator(self, fn, loader, args)
         async with self._accumulating:
-            async for shard, batch in accumulator.batches:
+            async for shard, batch in accumulator.batches():
                 accumulator.add(shard, batch)
-            average: _Tree = await accumulator.mean(self._attempt)
+            average: _Tree = await accumulator.mean()
         return average
 
     async def commit(self) -> None:
@@ -144,9 +150,9 @@ class SyncStep(StepBase):
     def accumulate(self, fn: Callable[..., _Tree], loader: Loader[Any], *args: Any) -> _Tree:
         """See `Step.accumulate`."""
         accumulator = Accumulator(self, fn, loader, args)
-        for shard, batch in accumulator.batches:
+        for shard, batch in accumulator.batches():
             accumulator.add(shard, batch)
-        average: _Tree = run_blocking(accumulator.mean(self._attempt))
+        average: _Tree = run_blocking(accumulator.mean())
         return average
 
     def commit(self) -> None:

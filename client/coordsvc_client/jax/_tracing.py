@@ -20,6 +20,11 @@ class Tracer:
         """Marks a wait for other workers, such as a "sum" or a "copy"."""
         return nullcontext()
 
+    def joining(self, stage: str, behind: int) -> AbstractContextManager[object]:
+        """Marks a joiner's work in the background."""
+        lag = f", {behind:,} step{'s' * (behind > 1)} behind" if behind else ""
+        return self.waiting(f"join: {stage}{lag}")
+
 
 class _ProbeTracer(Tracer):
     def __init__(self, probe: "Probe") -> None:

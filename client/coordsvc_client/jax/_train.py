@@ -15,7 +15,7 @@ from coordsvc_client.jax._checkpoints import Checkpoints, checked_checkpoints
 from coordsvc_client.jax._data_parallel.attempt import Attempt
 from coordsvc_client.jax._data_parallel.data_plane import DataPlane
 from coordsvc_client.jax._data_parallel.driver import Driver
-from coordsvc_client.jax._data_parallel.options import OnDivergence, Options
+from coordsvc_client.jax._data_parallel.options import Join, OnDivergence, Options
 from coordsvc_client.jax._executor import AsyncExecutor, Executor
 from coordsvc_client.jax._step import Step, SyncStep
 from coordsvc_client.jax._user_code import call_async, call_blocking, run_calling_user_code
@@ -39,6 +39,7 @@ async def train(
     verify_every: int | None = 100,
     on_divergence: OnDivergence = "warn",
     config: Any = None,
+    join: Join = "blocking",
 ) -> _State:
     """Runs `state = await step_fn(state, step)` on every member until `steps` steps are committed.
 
@@ -56,6 +57,9 @@ async def train(
     whether to "warn", to "fail" the job, or to "heal" the minority with a copy. A worker whose
     `config`, any JSON value, differs from the job's is refused.
 
+    With `join="blocking"` the members wait while a joiner copies the state and compiles. With
+    "background" they train on, and it catches up by calling `step_fn` with `step.replaying` set.
+
     Raises `Preempted` once this worker has saved and left, and `JobFinished` if the others have
     finished without it. Cancelling it drops the task out.
     """
@@ -71,6 +75,7 @@ async def train(
         verify_every,
         on_divergence,
         config,
+        join,
     )
     driver = _driver(client, state, start, step_fn, options, checkpoints, data_host, blocking=False)
     del state  # The caller may let go of it too, and free its memory.
@@ -94,6 +99,7 @@ def train_sync(
     verify_every: int | None = 100,
     on_divergence: OnDivergence = "warn",
     config: Any = None,
+    join: Join = "blocking",
 ) -> _State:
     """`train`, blocking: for the client of `connect_sync`, and a plain `step_fn`."""
     if not isinstance(client, SyncClient):
@@ -108,6 +114,7 @@ def train_sync(
         verify_every,
         on_divergence,
         config,
+        join,
     )
     inner = client._inner  # Its coroutines block, as the driver's then do.
     driver = _driver(inner, state, start, step_fn, options, checkpoints, data_host, blocking=True)
@@ -126,12 +133,15 @@ def _options(
     verify_every: int | None,
     on_divergence: OnDivergence,
     config: Any,
+    join: Join,
 ) -> Options:
     checked_checkpoints(checkpoints)
     if on_divergence not in get_args(OnDivergence):
         raise InvalidRequest(
             f'on_divergence must be "warn", "fail" or "heal", not {on_divergence!r:.60}'
         )
+    if join not in get_args(Join):
+        raise InvalidRequest(f'join must be "blocking" or "background", not {join!r:.60}')
     step_seconds = duration(step_timeout, "step_timeout")
     return Options(
         None if steps is None else whole(steps, "steps", 0),
@@ -143,6 +153,7 @@ def _options(
         None if verify_every is None else whole(verify_every, "verify_every", 1),
         on_divergence,
         as_json(config),
+        join,
     )
 
 
@@ -167,7 +178,8 @@ def _driver(
     if checkpoints is not None:
         storage = checkpoints._storage(executor, options.seed)
         saver = Saver(client, storage, checkpoints._every, checkpoints._timeout, executor)
-    return Driver(client, options, executor, DataPlane(client, host, first, run, executor), saver)
+    plane = DataPlane(client, host, first, run, executor, background=options.join == "background")
+    return Driver(client, options, executor, plane, saver)
 
 
 async def _run_async(

@@ -3,15 +3,16 @@
 import math
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal
 
 from coordsvc.chaos.record.history import OK, OPEN, UNCERTAIN, History, Operation, by_task
 
-State = Literal["computing", "waiting", "unsynced", "dead"]
+State = Literal["computing", "waiting", "joining", "unsynced", "dead"]
 _WAITS = ("begin_loop", "barrier", "setup")
+_JOIN = "join: "  # Begins the name of a peer wait that is a joiner's work in the background.
 _LOG_DELAY = 0.005  # A loss is logged after the release that it brings about is sent.
 
 
@@ -39,7 +40,9 @@ def spans(history: History, end: float) -> dict[int, list[Span]]:
         ):
             row.add_life(list(life))
         waits = [each for each in operations[task] if each.peer_wait]
-        found[task] = list(_with_peer_waits(row.finish(end), waits))
+        joins = [each for each in waits if each.peer_wait and each.peer_wait.startswith(_JOIN)]
+        with_joins = _with_peer_waits(row.finish(end), joins, "unsynced")
+        found[task] = list(_with_peer_waits(with_joins, waits, "computing"))
     return found
 
 
@@ -62,14 +65,14 @@ def thinned(row: list[Span], width: float) -> Iterator[Span]:
         yield replace(first, start=middle, end=rest[-1].end, state="waiting", detail=detail)
 
 
-def _with_peer_waits(row: list[Span], waits: list[Operation]) -> Iterator[Span]:
-    """Takes them out of the computing. They come from any thread, so they may overlap anything."""
+def _with_peer_waits(row: Iterable[Span], waits: list[Operation], state: State) -> Iterator[Span]:
+    """Takes them out of that state. They come from any thread, so they may overlap anything."""
     upcoming = deque(waits)
     begun: list[Operation] = []
     for span in row:
         while upcoming and upcoming[0].start < span.end:
             begun.append(upcoming.popleft())
-        if span.state != "computing":
+        if span.state != state:
             yield span
             continue
         # A wait that its process's death cut short has no end, and must not reach a later life.
@@ -79,10 +82,15 @@ def _with_peer_waits(row: list[Span], waits: list[Operation]) -> Iterator[Span]:
             if wait.incarnation == span.incarnation and (end := min(wait.ended, span.end)) > time:
                 if wait.start > time:
                     yield replace(span, start=time, end=(time := wait.start))
-                detail = f"for its peers, in a {wait.peer_wait}"
-                yield replace(span, start=time, end=(time := end), state="waiting", detail=detail)
+                yield _in_wait(replace(span, start=time, end=(time := end)), wait.peer_wait or "")
         if time < span.end:
             yield replace(span, start=time)
+
+
+def _in_wait(span: Span, what: str) -> Span:
+    if what.startswith(_JOIN):
+        return replace(span, state="joining", detail=what.removeprefix(_JOIN))
+    return replace(span, state="waiting", detail=f"for its peers, in a {what}")
 
 
 def _left_out(history: History) -> dict[tuple[int, int], float]:

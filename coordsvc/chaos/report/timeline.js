@@ -145,7 +145,8 @@ function describe(x, y) {
   const row = run.rows[Math.floor((y - TASKS) / ROW)], span = row.spans[lastAt(row.spans, time)];
   if (!span || time > span[1]) return [];
   const [start, end, state, detail, incarnation, number] = span;
-  const round = run.states[state] !== "unsynced" && run.rounds.find((each) => each[1] === number);
+  const isOut = ["unsynced", "joining"].includes(run.states[state]);
+  const round = !isOut && run.rounds.find((each) => each[1] === number);
   return [
     `task ${row.task}${incarnation ? `, incarnation ${incarnation}` : ""}: ${run.states[state]}`,
     run.texts[detail],

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from coordsvc.core.jobs.client import OpenCall, Refusal
 from coordsvc.core.jobs.job import CANCELLED_ITS_WAIT, Job
-from coordsvc.core.jobs.reports import Reports, size_of
+from coordsvc.core.jobs.reports import Reports, joining_in, size_of
 from coordsvc.core.status import brief_status, job_status
 from coordsvc.core.xla_requests import SignOff, StandingGetKey
 from coordsvc_proto import limits
@@ -96,6 +96,8 @@ def _report(job: Job, call: OpenCall, request: m.Report) -> None:
         sharers = max(len(job.roster.clients), job.roster.sizes.num_tasks)
         account, reports = job.scope.account, client.reports
         for sample in request.samples:
+            if (joining := joining_in(sample)) and not client.synced:
+                client.joining = joining
             if account.has_room(size_of(sample)):  # They are only for display, so none is refused.
                 before = reports.size
                 reports.add(sample, limits.MAX_JOB_HISTORY_VALUES // sharers)

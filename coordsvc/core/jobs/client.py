@@ -67,6 +67,8 @@ class Client(ClientRecord):
     lateness: float | None = None
     reports: Reports | None = None
     last_report_call: int = 0
+    joining: tuple[str, int] | None = None
+    """The stage of its join in the background, and the step that it holds. Until it is admitted."""
     signed_off: bool = False
     absent_since: float = 0.0
     """When it failed, was lost or was excluded."""

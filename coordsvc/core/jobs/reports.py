@@ -6,7 +6,9 @@ from collections.abc import Collection, Iterable
 
 from coordsvc.core.memory import ENTRY_BYTES, VALUE_BYTES
 from coordsvc_proto import limits
-from coordsvc_proto.status import ROLE_PREFIX, MetricSummary, Sample
+from coordsvc_proto.status import JOINING_PREFIX, ROLE_PREFIX, MetricSummary, Sample
+
+_NOT_METRICS = (ROLE_PREFIX, JOINING_PREFIX)
 
 
 class Reports:
@@ -26,11 +28,11 @@ class Reports:
     def add(self, sample: Sample, history_share: int) -> None:
         if roles := [each for each in sample.metrics if each.startswith(ROLE_PREFIX)]:
             self.role = roles[-1].removeprefix(ROLE_PREFIX)
-            sample = Sample(
-                sample.step, {x: y for x, y in sample.metrics.items() if x not in roles}
-            )
-            if not sample.metrics and sample.step is None:
+        metrics = {x: y for x, y in sample.metrics.items() if not x.startswith(_NOT_METRICS)}
+        if len(metrics) < len(sample.metrics):
+            if not metrics and sample.step is None:
                 return
+            sample = Sample(sample.step, metrics)
         if sample.step is not None:
             self.step = sample.step
         for name, value in sample.metrics.items():
@@ -48,6 +50,14 @@ class Reports:
         ):
             self._history_values -= _weight(dropped := self.history.popleft())
             self.size -= size_of(dropped)
+
+
+def joining_in(sample: Sample) -> tuple[str, int] | None:
+    """The stage and the step, if it gives them."""
+    for name, step in reversed(sample.metrics.items()):
+        if name.startswith(JOINING_PREFIX) and 0 <= step <= limits.MAX_STEP:
+            return name.removeprefix(JOINING_PREFIX), int(step)
+    return None
 
 
 def size_of(sample: Sample) -> int:

@@ -62,7 +62,7 @@ class Roster:
 
     def admit(self, client: Client, call_id: int, step_to_pass: int) -> None:
         """Takes effect in the round that `start_round` is about to open."""
-        client.step_to_pass = step_to_pass
+        client.step_to_pass, client.joining = step_to_pass, None
         client.synced_since = self.round.number + 1
         client.admitting_call = call_id
         self.synced[client.id] = client

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from urllib.parse import urlencode
 
 from coordsvc.markup import Markup, table, tag
-from coordsvc.text import duration, number
+from coordsvc.text import duration, joining, number
 from coordsvc_proto.status import JobStatus, TaskStatus
 from coordsvc_proto.taskset import TaskSet
 
@@ -154,6 +154,7 @@ def _task_state(task: TaskStatus) -> Markup:
     return tag(
         "span",
         _state(task.state),
+        task.joining and f" {joining(task.joining, task.steps_behind)}",
         " reconnecting" * task.reconnecting,
         " preemption notice" * task.has_preemption_notice,
     )

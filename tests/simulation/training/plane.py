@@ -6,6 +6,7 @@ from coordsvc_client.jax import StepAborted
 from coordsvc_client.jax._arrays.snapshot import Snapshot
 from coordsvc_client.jax._data_parallel import events as on
 from coordsvc_client.jax._mesh.port import Endpoint
+from tests.simulation.training.feed import Feed, Follower
 
 SHARDS = 6
 _PRIME = 2**61 - 1
@@ -81,6 +82,8 @@ class Plane:
         self._outgoing = self._incoming = self._expected = None
         self._open_for = self._offer = self._proposed = None
         self._closed = False
+        self.feed, self.follower, self._total = Feed(), None, None
+        self.replay_seconds = 0.05
 
     def listen(self, secret):
         self.endpoint = Endpoint(self.task_id, "host", len(self._network.planes))
@@ -118,6 +121,8 @@ class Plane:
         self._closed = True
         self.end_round()
         self.drop_ring()
+        self.close_feed()
+        self.unfollow()
 
     async def dial(self, successor, timeout, news):
         if self._outgoing or successor.task_id == self.task_id:
@@ -137,7 +142,7 @@ class Plane:
 
         def all_have_answered():
             for task_id, peer in list(waiting.items()):
-                found = {self._path_to(peer), both_ways and peer._path_to(self)}
+                found = {self.path_to(peer), both_ways and peer.path_to(self)}
                 if "refuses" in found:
                     problems[task_id] = f"task {task_id} refused"
                 if "refuses" in found or "stalls" not in found:
@@ -151,10 +156,69 @@ class Plane:
         return problems
 
     async def copy(self, provider, timeout, news):
+        self._program.on_stage(self, "blocking copy", self._network.planes[provider.port])
+        if isinstance(offer := await self._take_offer(provider, timeout, news), on.CopyFailed):
+            return offer
+        self.state = Snapshot.of(offer.tree(), offer.step)
+        return on.Copied()
+
+    async def compare(self, provider, timeout, news):
+        self._program.on_stage(self, "comparison", self._network.planes[provider.port])
+        if isinstance(offer := await self._take_offer(provider, timeout, news), on.CopyFailed):
+            return offer
+        return on.Compared(() if offer.tree() == self.state.tree() else ("weights",))
+
+    def pass_on(self):
+        self.feed.pass_on(self.round.step, self._total)
+
+    def close_feed(self):
+        self.feed.close()
+
+    def follow(self, source):
+        peer = self._network.planes[source.port]
+        self.follower = Follower(self, peer, self._program.backlog_limit)
+        self._program.on_stage(self, "call", peer)
+
+    def unfollow(self):
+        if self.follower:
+            self.follower.hang_up()
+        self.follower = None
+
+    async def advance(self, request, commit):
+        follower, began = self.follower, self.worker.clock.now
+        for _ in range(3):
+            if follower.inbox or follower.ended:
+                break
+            await self.worker.sleep(_POLL)
+        if not follower.inbox:
+            return follower.ended or on.FeedIdle(follower.received)
+        kind, step, value = follower.inbox.popleft()
+        if kind == "state":
+            self.state = Snapshot.of(value, step)
+            return on.FeedCopied(step)
+        in_round = self.round and self._open_for == self.round.number
+        stage = "compilation" if request.compiles else "last replay" if in_round else "replay"
+        self._program.on_stage(self, stage, follower.source)
+        weights, began = self.state.tree(), self.worker.clock.now
+        if step != self.state.step:
+            raise AssertionError(f"the totals of step {step} came for step {self.state.step}")
+        await self.worker.sleep(self._program.compile_seconds * request.compiles)
+        if self._program.commits:
+            await commit(None)
+            self.state.values[0] = "donated"
+        await self.worker.sleep(self.replay_seconds * (0.5 + self._random.random()))
+        self.state = Snapshot.of(self._program.replayed(self, update(weights, value)), step + 1)
+        behind = None if follower.ended else follower.latest - self.state.step
+        return on.Replayed(behind, self.worker.clock.now - began)
+
+    async def rehearse(self, step, members, rank):
+        await self.worker.sleep(self._program.compile_seconds)
+
+    async def _take_offer(self, provider, timeout, news):
         peer = self._network.planes[provider.port]
 
         def flows():
-            path = self._path_to(peer)
+            path = self.path_to(peer)
             if path == "refuses" or peer._open_for != self.round.number:
                 raise StepAborted("the connection broke")
             return not path and peer._offer is not None
@@ -168,13 +232,13 @@ class Plane:
             return on.CopyFailed(str(error))
         if peer._offer.step != self.round.step:
             return on.CopyFailed("it holds another step")
-        self.state = Snapshot.of(peer._offer.tree(), peer._offer.step)
-        return on.Copied()
+        return peer._offer
 
-    async def run_step(self, timeout, news, vote):
+    async def run_step(self, timeout, news, vote, snapshot):
         rnd, weights, size = self.round, self.state.tree(), len(self.round.members)
         outgoing, incoming, clock = self._outgoing, self._incoming, self.worker.clock
         self._program.on_step(self)
+        self.feed.begin_attempt(snapshot)
         await self.worker.sleep(0.5 * self._random.random())
         shards = range(rnd.rank, SHARDS, size)
         total = passing = sum(gradient(weights, rnd.step, shard) for shard in shards)
@@ -190,6 +254,7 @@ class Plane:
                 return on.StepFailed(str(error), waited, outgoing.sent, starved_at, waited)
             incoming.received += 1
             total += (passing := incoming.on_the_wire.popleft())
+        self._total = total
         ready = on.StepReady(self._program.stops(rnd), (SHARDS,))
         if self._program.commits:
             if cause := await vote(ready):
@@ -200,7 +265,7 @@ class Plane:
         self._proposed = Snapshot.of(result, rnd.step + 1)
         return on.StepFinished(ready, 0.0)
 
-    def _path_to(self, peer):
+    def path_to(self, peer):
         if not peer.worker.alive or peer._closed:
             return "refuses"
         fault = self._network.fault_on(self.task_id, peer.task_id, ("refuses", "stalls"))

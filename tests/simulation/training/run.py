@@ -1,10 +1,4 @@
-"""One seeded run of `train`: its real machine, driver and saver, against the real core and client.
-
-To replay a seed and read both logs: python -m tests.simulation.training.run SEED [KIND]
-"""
-
-import logging
-import sys
+"""One seeded run of `train`: its real machine, driver and saver, on the real core and client."""
 
 from coordsvc_client import CoordinationError, JobFinished, Preempted, Superseded
 from coordsvc_client.jax import CheckpointError
@@ -30,6 +24,7 @@ class TrainingRun(Run):
 
     max_retries = 10**6
     may_give_up_with = "data_host"
+    join, backlog_limit, compile_seconds = "blocking", 8, 0.0
 
     def __init__(self, seed):
         super().__init__(seed)
@@ -79,7 +74,7 @@ class TrainingRun(Run):
     def driver(self, worker, client):
         timeouts = (self.step_timeout, 2 * self.step_timeout)
         steps = None if self.open_ended else self.steps
-        checks = (self.verify_every, self.on_divergence, None)
+        checks = (self.verify_every, self.on_divergence, None, self.join)
         options = Options(steps, 0, self.save_every, *timeouts, self.max_retries, *checks)
         executor, saver = Executor(worker, self.problems), None
         if self.save_every:
@@ -102,6 +97,12 @@ class TrainingRun(Run):
             self.problems.append(f"task {plane.task_id} ran step {rnd.step} on the wrong weights")
         # Once a job has started afresh after its stop, it must get there without being told again.
         self.stop_is_known |= rnd.cold and rnd.number > (self.stop_recorded_in or rnd.number)
+
+    def on_stage(self, plane, stage, source):
+        """A joiner has come to a stage of getting the state from that source."""
+
+    def replayed(self, plane, weights):
+        return weights
 
     def stops(self, rnd):
         due = self.open_ended and rnd.step == self.steps - 1 and not self.stop_is_known
@@ -236,21 +237,3 @@ class HealingRun(TrainingRun):
         if self.random.random() < 0.6:
             self.doomed.remove(plane.worker)
         return weights + 1
-
-
-KINDS = {
-    "mixed": TrainingRun,
-    "bad-links": BadLinksRun,
-    "preemptions": PreemptionsRun,
-    "healing": HealingRun,
-}
-
-if __name__ == "__main__":
-    run = KINDS[(*sys.argv[2:], "mixed")[0]](int(sys.argv[1]))
-    logging.basicConfig(stream=sys.stdout, format="%(message)s")
-    found = run.play()
-    print(f"{run.num_tasks} tasks (min {run.min_tasks}), {run.steps} steps")
-    print(f"faults {dict(run.fired)}, on links {run.network.faults}")
-    print(*(f"{each.time:8.2f} {each.message}" for each in run.cluster.history.events), sep="\n")
-    print(*(f"{name}: {found[name]}" for name in found), sep="\n")
-    sys.exit(bool(found))

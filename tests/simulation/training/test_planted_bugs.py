@@ -11,10 +11,11 @@ from coordsvc_client.jax._checkpoint.saver import Saver
 from coordsvc_client.jax._data_parallel import effects as do
 from coordsvc_client.jax._data_parallel import events as on
 from coordsvc_client.jax._data_parallel import link_faults
+from coordsvc_client.jax._data_parallel.catch_up import CatchUp
 from coordsvc_client.jax._data_parallel.machine import Member
 from coordsvc_client.jax._data_parallel.verification import Verification
 from coordsvc_client.jax._job_keys import JobKeys
-from tests.simulation.training.run import KINDS
+from tests.simulation.training.kinds import KINDS
 
 
 def wrap(monkeypatch, owner, name, wrapper):
@@ -118,6 +119,22 @@ def an_outvoted_member_stays(monkeypatch):
     monkeypatch.setattr(Verification, "is_outvoted", False)
 
 
+def a_replayed_state_is_not_compared(monkeypatch):
+    wrap(monkeypatch, Member, "_on_compared", lambda original, x, _: original(x, on.Compared(())))
+
+
+def an_aborted_step_is_passed_on(monkeypatch):
+    wrap(monkeypatch, Member, "_abort", lambda original, *x: (do.PassOn(), *original(*x)))
+
+
+def a_joiner_asks_to_be_admitted_at_once(monkeypatch):
+    monkeypatch.setattr(CatchUp, "_on_survey", lambda *_: ())
+
+
+def a_joiner_that_cannot_gain_never_gives_up(monkeypatch):
+    monkeypatch.setattr(CatchUp, "_give_up", lambda catch_up, _: catch_up.unfollow())
+
+
 BUGS = [
     (a_member_commits_although_another_objects, "mixed", 181, "disagree on the step"),
     (a_failed_step_is_not_run_again, "mixed", 867, "disagree on the step"),
@@ -132,6 +149,10 @@ BUGS = [
     (nobody_gives_way_to_a_cut_link, "bad-links", 2, "has failed again and again"),
     (nobody_gives_way_to_a_lossy_link, "bad-links", 6, "has failed again and again"),
     (whoever_cannot_be_called_gives_way, "bad-links", 14, "had to give way"),
+    (a_replayed_state_is_not_compared, "background-unfit", 1, "on the wrong weights"),
+    (an_aborted_step_is_passed_on, "background-stages", 0, "came for step"),
+    (a_joiner_asks_to_be_admitted_at_once, "background-calm", 0, "took a blocking copy"),
+    (a_joiner_that_cannot_gain_never_gives_up, "background-unfit", 0, "should fall back once"),
 ]
 
 

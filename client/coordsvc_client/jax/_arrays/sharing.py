@@ -35,6 +35,11 @@ class PrivateSnapshot(Snapshot):
         self.copy()
         return self._values
 
+    @property
+    def nbytes(self) -> int:
+        """It copies nothing."""
+        return sum(getattr(each, "nbytes", 0) for each in self._values)
+
     def leaves(self) -> list[Leaf]:
         self.copy()
         return self._leaves

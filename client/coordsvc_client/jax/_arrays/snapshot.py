@@ -54,6 +54,10 @@ class Snapshot:
         check_untied(state, first.values, warn=True)
         return replace(first, values=with_own_memory(first.values), counters=Counters(first.values))
 
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(each, "nbytes", 0) for each in self.values)
+
     def tree(self) -> Any:
         return self.structure.unflatten([_map_numpy(_writable, each) for each in self.values])
 

@@ -64,6 +64,11 @@ class Summands:
         listed = [kind if count == 1 else f"{count} x {kind}" for kind, count in counts.items()]
         return ", ".join(listed[:12] + ["..."] * (len(listed) > 12)) or "nothing"
 
+    @property
+    def lends_totals(self) -> bool:
+        """Some results are NumPy's views of the totals, which the program may write to."""
+        return any(slot.in_numpy for slot in self._layout.slots)
+
     def flatten(self) -> Iterator[Flat]:
         """Waits until the values are computed. They come to the host as they are asked for."""
         arrays, layout = self._arrays, self._layout

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from coordsvc_client.jax._data_parallel.events import RoundBegan, StepReady
 from coordsvc_client.jax._errors import StepAborted
 from coordsvc_client.jax._executor import Executor
 from coordsvc_client.jax._mesh.links import WaitLimit
+from coordsvc_client.jax._mesh.records import Sum
 from coordsvc_client.jax._mesh.ring import Disagreement, Ring
 from coordsvc_client.jax._tracing import Tracer
 
@@ -32,6 +33,8 @@ Hook = Callable[[Any], Awaitable[object]]
 
 
 class Attempt:
+    replaying = False
+
     def __init__(
         self,
         rnd: RoundBegan,
@@ -46,7 +49,13 @@ class Attempt:
         self.committed = False
         self.seconds_in_sums = 0.0
         """And in the vote. Waiting for this member's own arrays does not count."""
-        self.shard_counts: set[int] = set()
+        self.sums: list[Sum] | None = None
+        """Set it to a list, and each sum's totals are kept there for a joiner."""
+        self.runs_a_shard = False
+        self.may_break_off = False
+        """Set it, and if this member turns out to be a spare, it ends before it waits for any."""
+        self.broke_off = False
+        self._shard_counts: set[int] = set()
         self.limit = limit
         self._ring = ring
         self._executor = executor
@@ -65,7 +74,18 @@ class Attempt:
 
     @property
     def ready(self) -> StepReady:
-        return StepReady(self._stops, tuple(sorted(self.shard_counts)[:_MOST_SHARD_COUNTS]))
+        return StepReady(self._stops, tuple(sorted(self._shard_counts)[:_MOST_SHARD_COUNTS]))
+
+    def shards(self, n: int) -> range:
+        self._shard_counts.add(n)
+        rank, size = self.round.rank, len(self.round.members)
+        mine = range(*(-(-n * each // size) for each in (rank, rank + 1)))
+        self.runs_a_shard |= bool(mine)
+        return mine
+
+    def upcoming_sums(self) -> Sequence[bytes]:
+        """Their labels, as far as they are known."""
+        return ()
 
     def stop(self) -> None:
         if self._voting or self._returned:
@@ -86,6 +106,7 @@ class Attempt:
                 self._raise_if_aborted()
                 raise InvalidRequest("a sum comes after step.commit(); commit after the last sum")
             summands = Summands(tree, mean=mean)
+            self._before_waiting()
             work = partial(self._reduce, summands, mean, self._overtakers())
             try:
                 totals = await self._executor.offload(work)
@@ -103,6 +124,7 @@ class Attempt:
                 return
             if self._voting or self._vote is None:
                 raise InvalidRequest("step.commit() is under way, or has failed; call it once")
+            self._before_waiting()
             self._voting, began = True, time.monotonic()
             try:
                 await self._end_sums([])
@@ -148,6 +170,13 @@ class Attempt:
         self.limit.objection = lambda: "the step is over"
         hooks, self._hooks = self._hooks, []
         return hooks
+
+    def _before_waiting(self) -> None:
+        may, self.may_break_off = self.may_break_off, False
+        if may and any(self._shard_counts) and not self.runs_a_shard:
+            self.broke_off = True
+            self.give_up("this member has no shard, and compiles first")
+            self._raise_if_aborted()
 
     def _raise_if_aborted(self) -> None:
         if self.failure is not None:
@@ -196,7 +225,11 @@ class Attempt:
         divisor = len(self.round.members) if mean else 1
         try:
             with self._tracer.waiting("sum"):
-                return self._ring.reduce(arrays, divisor, label, self.limit, summands.deliver)
+                totals = self._ring.reduce(arrays, divisor, label, self.limit, summands.deliver)
+            if self.sums is not None:
+                kept = [each.copy() for each in totals] if summands.lends_totals else totals
+                self.sums.append(Sum(digest, kept))
+            return totals
         except Disagreement as other:
             did = "had finished its step" if other.finished else "summed something else"
             reason = (

@@ -45,10 +45,16 @@ class Verdict:
 
     def describe(self, step: int, shown: Mapping[int, StateReport], names: Sequence[str]) -> str:
         columns = zip(names, *(each.leaves for each in shown.values()), strict=False)
-        leaves = [repr(name) for name, *digests in columns if len(set(digests)) > 1]
-        where = f", in {_some('the leaf', 'the leaves', leaves)}" if leaves else ""
-        right, wrong = (_tasks(each) for each in (self.camps[0], self.outliers))
-        return f"after step {step}, the state of {wrong} differs from that of {right}{where}"
+        leaves = [name for name, *digests in columns if len(set(digests)) > 1]
+        return describe_difference(step, self.outliers, self.camps[0], leaves)
+
+
+def describe_difference(
+    step: int, wrong: Iterable[int], right: Iterable[int], leaves: Sequence[str]
+) -> str:
+    where = f", in {_some('the leaf', 'the leaves', [*map(repr, leaves)])}" if leaves else ""
+    states = f"the state of {_tasks(wrong)} differs from that of {_tasks(right)}"
+    return f"after step {step}, {states}{where}"
 
 
 def with_advice(difference: str, consequence: str) -> str:

@@ -48,6 +48,7 @@ from coordsvc_client.jax._mesh.port import Endpoint
 _log = logging.getLogger("coordsvc_client.jax")
 
 _SAVE_PATIENCE_AFTER_ERROR = 30.0
+_JOINING = "coordsvc.joining/"
 
 
 class Driver:
@@ -126,7 +127,7 @@ class Driver:
         await self._directory.publish(self._plane.listen(await self._directory.secret()))
         if self._emergency:
             self._emergency.start()
-        request: do.Request = do.NextRound(self._options.steps)
+        request = self._member.begin()
         while not isinstance(request, do.Finish):
             request = await self._tell(await self._outcome_of(request))
         if self._saver:
@@ -145,9 +146,13 @@ class Driver:
             request = await self._tell(await self._outcome_of(request))
         if request.abort_cause is None:
             self._plane.end_round()
-            for copy in self._sharing.before_donating():
-                await self._executor.offload(copy)
+            await self._allow_donation(ready)
         return request.abort_cause
+
+    async def _allow_donation(self, _: on.StepReady) -> None:
+        """By itself, this is a replay's commit."""
+        for copy in self._sharing.before_donating():
+            await self._executor.offload(copy)
 
     def _to_save(self) -> Snapshot:
         state = self._sharing.snapshot()
@@ -158,7 +163,9 @@ class Driver:
         plane, watch = self._plane, self._watch
         match request:
             case do.RunStep(timeout):
-                return await plane.run_step(timeout, watch.news, self._commit)
+                return await plane.run_step(
+                    timeout, watch.news, self._commit, self._sharing.snapshot
+                )
             case _ if isinstance(request, do.NextRound | do.Barrier):
                 return await self._wait_at_barrier(request)
             case do.TakeDigests():
@@ -170,11 +177,14 @@ class Driver:
                 return on.LinksTried(await plane.ping(await self._find(peers), timeout, watch.news))
             case do.Recheck(peers, timeout):
                 return await self._recheck(peers, timeout)
-            case do.Copy(provider, timeout):
+            case do.Survey() | do.Advance() | do.Rehearse():
+                return await self._catch_up(request)
+            case do.Copy(provider, timeout) | do.Compare(provider, timeout):
+                fetch = plane.copy if isinstance(request, do.Copy) else plane.compare
                 endpoint = await self._directory.find(provider)
                 # The step is lost with any member, but the next attempt needs this copy too.
                 with watch.only(self._round, provider) as news:
-                    return await plane.copy(endpoint, timeout, news)
+                    return await fetch(endpoint, timeout, news)
             case do.Restore(step):
                 if isinstance(found := await self._resumer.restore(step, plane.state), str):
                     return on.RestoreFailed(found)
@@ -192,6 +202,8 @@ class Driver:
         match order:
             case do.Adopt():
                 await self._plane.adopt()
+            case do.PassOn():
+                self._plane.pass_on()
             case do.ConsiderSaving(members, ballots, last):
                 if self._saver:
                     state = self._to_save()
@@ -205,6 +217,15 @@ class Driver:
                 self._plane.drop_ring()
             case do.OfferState():
                 self._plane.offer_state()
+            case do.CloseFeed():
+                self._plane.close_feed()
+            case do.Follow(source):
+                self._directory.forget()
+                self._plane.follow(await self._directory.find(source))
+            case do.Unfollow():
+                self._plane.unfollow()
+            case do.ReportJoining(stage, step):
+                self._report(_JOINING + stage, step)
             case do.RecordStop(step):
                 await self._keys.record_stop(step)
             case do.RepeatStep():
@@ -226,12 +247,45 @@ class Driver:
             case do.Pause(seconds):
                 await self._executor.sleep(seconds)
             case do.ReportPace(seconds):
-                with suppress(InvalidRequest):  # The program's metrics may have taken all the room.
-                    self._client.report({"compute_seconds": seconds})
+                self._report("compute_seconds", seconds)
             case do.Log(text, warning):
                 _log.log(logging.WARNING if warning else logging.INFO, "%s", text)
             case _:
                 assert_never(order)
+
+    def _report(self, name: str, value: float) -> None:
+        with suppress(InvalidRequest):  # The program's metrics may have taken all the room.
+            self._client.report({name: value})
+
+    async def _catch_up(self, request: do.Survey | do.Advance | do.Rehearse) -> on.Event:
+        # A member sees its round through, as the others may be about to save.
+        if self._client.preemption_notice is not None and self._member.phase is Phase.CATCHING_UP:
+            return on.NothingToWaitFor()
+        match request:
+            case do.Survey(brief):
+                return await self._survey(brief)
+            case do.Advance():
+                return await self._plane.advance(request, self._allow_donation)
+            case do.Rehearse(step):
+                await self._plane.rehearse(step, (self._plane.endpoint.task_id,), 0)
+                return on.Rehearsed()
+
+    async def _survey(self, brief: bool) -> on.Surveyed:
+        # The whole status grows with the job, and all the workers of a cold one ask at once.
+        job = await self._client.status(brief=True)
+        is_out = job.tasks[self._plane.endpoint.task_id].state != "synced"
+        is_training = is_out and job.state == "running" and job.synced >= job.min_tasks
+        if brief or not is_training:
+            return on.Surveyed(is_training, job.step or 0, job.min_tasks, ())
+        await self._keys.check_options()
+        job = await self._client.status()
+        staying = {
+            task_id: task
+            for task_id, task in job.tasks.items()
+            if task.state == "synced" and not task.has_preemption_notice
+        }
+        sources = tuple(sorted(each for each, task in staying.items() if not task.reconnecting))
+        return on.Surveyed(len(staying) >= job.min_tasks, job.step or 0, job.min_tasks, sources)
 
     async def _wait_at_barrier(self, request: do.NextRound | do.Barrier) -> on.Event:
         try:

@@ -101,6 +101,42 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class Compare:
+    """This worker's state with the provider's. Outcome: `Compared` or `CopyFailed`."""
+
+    provider: int
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Of the job. Outcome: `Surveyed`. This and the next two may also give `NothingToWaitFor`."""
+
+    brief: bool
+
+
+@dataclass(frozen=True)
+class Advance:
+    """Takes what the followed member has sent next: its state, or a step, which it replays.
+
+    Outcome: `FeedCopied`, `Replayed`, `ReplayFailed`, `FeedIdle` or `FeedLost`.
+    """
+
+    stage: str
+    behind: int
+    """These two are for the timeline."""
+    compiles: bool
+    """The replay gets a shard."""
+
+
+@dataclass(frozen=True)
+class Rehearse:
+    """Calls `step_fn` up to its first sum, to compile it. Outcome: `Rehearsed`."""
+
+    step: int
+
+
+@dataclass(frozen=True)
 class RunStep:
     """Outcome: `StepFinished`, `StepFailed` or `StepReady`."""
 
@@ -153,6 +189,10 @@ Request = (
     | Ping
     | Recheck
     | Copy
+    | Compare
+    | Survey
+    | Advance
+    | Rehearse
     | RunStep
     | ResumeStep
     | TakeDigests
@@ -184,6 +224,34 @@ class OfferState:
 @dataclass(frozen=True)
 class Adopt:
     """The state that the step has computed becomes this worker's, and `after_commit` gets it."""
+
+
+@dataclass(frozen=True)
+class PassOn:
+    """Gives the totals of the step that has just committed to those who follow this member."""
+
+
+@dataclass(frozen=True)
+class CloseFeed:
+    """Hangs up on them, and takes no more until it runs a step again."""
+
+
+@dataclass(frozen=True)
+class Follow:
+    """Asks that member for its state and for the totals of its later steps."""
+
+    source: int
+
+
+@dataclass(frozen=True)
+class Unfollow:
+    pass
+
+
+@dataclass(frozen=True)
+class ReportJoining:
+    stage: str
+    step: int
 
 
 @dataclass(frozen=True)
@@ -259,6 +327,11 @@ Order = (
     | DropRing
     | OfferState
     | Adopt
+    | PassOn
+    | CloseFeed
+    | Follow
+    | Unfollow
+    | ReportJoining
     | RecordStop
     | RepeatStep
     | DropOut

@@ -155,8 +155,71 @@ class DigestsExchanged:
     reports: Mapping[int, StateReport]
 
 
+@dataclass(frozen=True)
+class Surveyed:
+    is_training: bool
+    """Enough members will stay for the job to go on without this worker."""
+    step: int
+    min_tasks: int
+    sources: tuple[int, ...]
+    """The members that may be followed. A brief survey lists none."""
+
+
+@dataclass(frozen=True)
+class FeedCopied:
+    """The followed member's snapshot is now this worker's state."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class Replayed:
+    behind: int | None
+    """Steps that the member is known to have committed since. None if it will send no more."""
+    seconds: float
+
+
+@dataclass(frozen=True)
+class ReplayFailed:
+    """The state is as it was."""
+
+    step: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class FeedIdle:
+    """Nothing whole has come for a moment."""
+
+    received: int
+    """Bytes so far."""
+
+
+@dataclass(frozen=True)
+class FeedLost:
+    reason: str
+    busy: bool = False
+    """The member is sending another joiner a snapshot."""
+    overflow: bool = False
+    """This worker had no room for more totals."""
+
+
+@dataclass(frozen=True)
+class Rehearsed:
+    pass
+
+
+@dataclass(frozen=True)
+class Compared:
+    differing: tuple[str, ...]
+    """The names of the leaves."""
+
+
+CatchUpEvent = Surveyed | FeedCopied | Replayed | ReplayFailed | FeedIdle | FeedLost | Rehearsed
 Event = (
-    RoundBegan
+    CatchUpEvent
+    | Compared
+    | RoundBegan
     | LoopEnded
     | LeftOut
     | TimedOut

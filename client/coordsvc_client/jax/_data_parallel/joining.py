@@ -1,10 +1,13 @@
-"""Whom a joiner asks for the state, and when a worker that cannot join stops trying."""
+"""Blocking joins: whom a joiner asks for the state, when it stops trying, and what it has cost."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+from coordsvc_client.jax._data_parallel.events import RoundBegan
 
 _TRIES = 5
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 _FIRST_ABSENCE, _LONGEST_ABSENCE = 0.5, 60.0
+_WORTH_MENTIONING = 1.0
 _REMEDY = "check that workers can reach each other's data_host"
 
 
@@ -21,6 +24,23 @@ def providers(joiner: int, sources: Sequence[int], joiners: Sequence[int]) -> li
     first = [*sources, *joiners][len(sources) + turn - holders]
     offset = turn % len(sources)
     return list(dict.fromkeys([first, *sources[offset:], *sources[:offset]]))
+
+
+class Holdups:
+    """Tells of joins that have kept the members waiting."""
+
+    def __init__(self) -> None:
+        self._usual: float | None = None
+
+    def after(self, rnd: RoundBegan, seconds: float) -> Iterator[str]:
+        """For a round that has committed, in that time."""
+        if not rnd.joined or rnd.cold:
+            self._usual = seconds
+        elif self._usual is not None and (held := seconds - self._usual) > _WORTH_MENTIONING:
+            yield (
+                f"in step {rnd.step} the members waited {held:.1f} s for a joiner to copy the "
+                'state and compile; with join="background" they would train on meanwhile'
+            )
 
 
 class Setbacks:

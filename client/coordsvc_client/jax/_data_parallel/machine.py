@@ -1,8 +1,9 @@
 """Every decision that a worker makes in the rounds of `train`. It does no I/O, and has no clock.
 
+(catch_up.py)        under join="background", for a worker that is not in the round
 begin_loop
 exchange_addresses   after a change of members or a failed step
-connect_ring         the same; joiners then copy the state
+connect_ring         the same; joiners then copy the state, or replay what is left
 check_links          if a call for the ring failed; those at fault then give way
 step_fn
 end_loop             the vote: the new state is adopted if all are there and none objects
@@ -14,7 +15,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
-from typing import assert_never
+from typing import assert_never, cast
 
 from coordsvc_client import Release
 from coordsvc_client.jax._checkpoint.policy import Unusable
@@ -22,9 +23,10 @@ from coordsvc_client.jax._data_parallel import effects as do
 from coordsvc_client.jax._data_parallel import events as on
 from coordsvc_client.jax._data_parallel import link_faults
 from coordsvc_client.jax._data_parallel.ballots import Ballot, Card, LinkReport, StateReport
-from coordsvc_client.jax._data_parallel.divergence import ShardCounts
+from coordsvc_client.jax._data_parallel.catch_up import CatchUp
+from coordsvc_client.jax._data_parallel.divergence import ShardCounts, describe_difference
 from coordsvc_client.jax._data_parallel.effects import Effects
-from coordsvc_client.jax._data_parallel.joining import Setbacks, providers
+from coordsvc_client.jax._data_parallel.joining import Holdups, Setbacks, providers
 from coordsvc_client.jax._data_parallel.options import Options
 from coordsvc_client.jax._data_parallel.retries import why_aborted
 from coordsvc_client.jax._data_parallel.verification import Answer, Outcome, Verification
@@ -38,9 +40,14 @@ _NO_STATE = -1
 _NOTHING_TO_START_FROM = (
     "the job must start over, and this worker holds only a state that has diverged; restart it"
 )
+_UNCOMPARED = (
+    "every member has gone, so the job goes on from the state to which task {} had caught up, "
+    "at step {}; it could be compared with no other"
+)
 
 
 class Phase(Enum):
+    CATCHING_UP = auto()
     BETWEEN_ROUNDS = auto()
     MEETING = auto()
     CONNECTING = auto()
@@ -54,7 +61,7 @@ class Phase(Enum):
 
 
 class Member:
-    """Begins with `NextRound`. Each event is the outcome of the request that it returned last."""
+    """After `begin`, each event is the outcome of the request that it returned last."""
 
     def __init__(self, task_id: int, step: int, options: Options) -> None:
         self.step = step
@@ -64,6 +71,12 @@ class Member:
         self._options = options
         self._setbacks = Setbacks(options.step_timeout)
         self._verification = Verification(task_id, options)
+        self._catch_up = CatchUp(task_id, options)
+        self._holdups = Holdups()
+        self._is_out = True
+        """As far as it knows, the next round would have to admit it."""
+        self._uncompared = False
+        """Its state came in the background, and has not been compared with a member's."""
         self._shard_counts = ShardCounts()
         self._last_shard_warning: str | None = None
         self._stop: int | None = None
@@ -98,10 +111,14 @@ class Member:
     @property
     def trusts_its_state(self) -> bool:
         """It may be saved or returned."""
-        return self.step != _NO_STATE and not self._verification.holds_back
+        return self.step != _NO_STATE and not (self._verification.holds_back or self._uncompared)
 
     def is_final(self, step: int) -> bool:
         return _reaches(step, self._options.steps) or _reaches(step, self._stop)
+
+    def begin(self) -> do.Request:
+        self._request = self._next_round()[-1]
+        return self._request
 
     def handle(self, event: on.Event, now: float) -> Effects:
         self._now = now
@@ -142,37 +159,56 @@ class Member:
                 return self._attempt(do.OfferState())
             case on.CopyFailed():
                 return self._on_copy_failed(event)
+            case _ if isinstance(event, on.CatchUpEvent):
+                return self._on_catching_up(event)
+            case on.Compared():
+                return self._on_compared(event)
             case on.Rechecked():
                 return self._on_recheck(event)
             case on.LeftOut() if self.phase is Phase.VERIFYING:
                 return self._verify(event)
-            case on.LeftOut() | on.NothingToWaitFor():
-                return self._after_step_fn("this task is out of the round", self._start_over)
+            case on.NothingToWaitFor():
+                return self._begin_loop(*self._catch_up.unfollow())
+            case on.LeftOut():
+                start_over = partial(self._start_over, self._note_out())
+                return self._after_step_fn("this task is out of the round", start_over)
             case on.TimedOut():
                 return self._on_timeout(event)
             case on.LoopEnded():
                 # The loop ends at once for a source that has claimed a checkpoint of the last step.
-                self.phase, self._verification.holds_back = Phase.ENDING, False
+                self.phase = Phase.ENDING
+                self._hold(self.step)
                 return (do.Finish() if self.is_final(self.step) else do.Restore(event.claimed),)
         assert_never(event)
 
     # Forming a round
 
     def _on_round(self, rnd: on.RoundBegan) -> Effects:
-        self._round, self._began = rnd, self._now
+        self._round, self._began, self._is_out = rnd, self._now, False
         self._broken, self._loses_data, self._pending = None, False, None
         self._note_stop(rnd.stop)
         if rnd.joined:
             self._warming_up = True
             self._shard_counts.forget()
-        if self._me in rnd.joined:
-            self._verification.synced_since = rnd.number
-            self._verification.holds_back &= self._me not in rnd.sources
-            if self.is_final(rnd.step) and self._me not in rnd.sources:
-                return self._leave_round()
         if self._ring_is_whole and not rnd.joined and not rnd.departed:
             return self._attempt()
-        self.phase = Phase.MEETING
+        return self._on_admission() if self._me in rnd.joined else self._meet()
+
+    def _on_admission(self) -> Effects:
+        rnd, catch_up = self._round, self._catch_up
+        self._verification.synced_since = rnd.number
+        self._verification.holds_back &= self._me not in rnd.sources
+        if self.is_final(rnd.step) and self._me not in rnd.sources:
+            return self._leave_round()
+        if catch_up.is_near(rnd):
+            return self._meet()
+        if self._options.join == "background" and catch_up.could_do_without_it(rnd):
+            # It was lost while it waited here, say. A retry costs the others less than a copy.
+            return self._leave_round(*catch_up.on_setback(None))
+        return self._before([do.CloseFeed(), *catch_up.unfollow()], self._meet())
+
+    def _meet(self) -> Effects:
+        rnd, self.phase = self._round, Phase.MEETING
         # A link can stay if both its ends have been through the last commit.
         stayed = self._ring_is_whole and self._me not in rnd.joined
         kept = tuple(x for x in (rnd.successor, rnd.predecessor) if stayed and x not in rnd.joined)
@@ -262,17 +298,23 @@ class Member:
         if self._me not in sources:
             joiners = [each for each in rnd.joined if each in present and each not in sources]
             self._providers = providers(self._me, sources, joiners)
-            return *orders, do.Copy(self._providers.pop(0), self._timeout)
+            if (followed := self._catch_up.source) is None:
+                return *orders, do.Copy(self._providers.pop(0), self._timeout)
+            self._providers = sorted(sources, key=lambda each: each != followed)
+            return self._before(orders, self._replay_the_rest())
         if self.step != rnd.step:
             return *orders, do.Restore(rnd.step)
         return self._attempt(*orders, do.OfferState())
 
     def _on_copy_failed(self, event: on.CopyFailed) -> Effects:
-        assert isinstance(self._request, do.Copy)
-        step, provider = self._round.step, self._request.provider
-        note = do.Log(f"could not copy step {step} from task {provider}: {event.reason}")
+        failed = self._request
+        assert isinstance(failed, do.Copy | do.Compare)
+        what = "copy step {} from" if isinstance(failed, do.Copy) else "compare step {} with"
+        note = do.Log(
+            f"could not {what.format(self._round.step)} task {failed.provider}: {event.reason}"
+        )
         if self._providers:
-            return note, do.Copy(self._providers.pop(0), self._timeout)
+            return note, replace(failed, provider=self._providers.pop(0))
         if last_word := self._setbacks.on_failed_copy(event.reason):
             return note, do.GiveUp(last_word)
         return self._leave_round(note)
@@ -287,12 +329,48 @@ class Member:
         return (do.Finish(),) if self.phase is Phase.ENDING else self._attempt(do.OfferState())
 
     def _hold(self, step: int) -> None:
-        self.step, self._verification.holds_back = step, False
+        self.step, self._verification.holds_back, self._uncompared = step, False, False
+
+    # Joining in the background
+
+    def _on_catching_up(self, event: on.CatchUpEvent) -> Effects:
+        if isinstance(event, on.FeedCopied):
+            self._hold(event.step)
+            self._uncompared = True
+        self.step += isinstance(event, on.Replayed)
+        if self.phase is Phase.CATCHING_UP:
+            answer = self._catch_up.handle(event, self._now)
+            if answer and isinstance(answer[-1], do.Request):
+                return cast(Effects, answer)
+            return self._begin_loop(*cast(tuple[do.Order, ...], answer))
+        if isinstance(event, on.ReplayFailed):
+            orders = self._catch_up.on_failed_replay(event)
+            return *orders, do.Copy(self._providers.pop(0), self._timeout)
+        assert isinstance(event, on.Replayed | on.FeedIdle | on.FeedLost)
+        if problem := self._catch_up.problem_in_round(event, self._now):
+            return self._leave_round(*self._catch_up.on_setback(problem))
+        return self._replay_the_rest()
+
+    def _replay_the_rest(self) -> Effects:
+        if self.step < self._round.step:
+            return (self._catch_up.advance(),)
+        return *self._catch_up.unfollow(), do.Compare(self._providers.pop(0), self._timeout)
+
+    def _on_compared(self, event: on.Compared) -> Effects:
+        if not event.differing:
+            return self._dispatch(on.Copied())
+        assert isinstance(self._request, do.Compare)
+        provider, self.step = self._request.provider, _NO_STATE
+        text = describe_difference(self._round.step - 1, [self._me], [provider], event.differing)
+        return *self._catch_up.on_difference(text), do.Copy(provider, self._timeout)
 
     # The step and its vote
 
     def _attempt(self, *orders: do.Order) -> Effects:
         self.phase = Phase.STEPPING
+        if self._uncompared:
+            self._uncompared = False
+            orders += (do.Log(_UNCOMPARED.format(self._me, self.step)),)
         if self._round.preempted:
             # The preempted save and leave now, since a whole step might outlast their notice.
             return *orders, self._vote(Ballot(), self.step, self._timeout)
@@ -368,6 +446,9 @@ class Member:
         self.step += 1
         self._ring_is_whole, self._abort_cause, self._pause, self._strikes = True, None, 0.0, 0
         self._setbacks.on_commit()
+        self._catch_up.on_commit()
+        # Nobody replays the last step. With that state, and no word of a stop, it could train on.
+        orders.insert(0, do.CloseFeed() if self.is_final(self.step) else do.PassOn())
         return self._before(orders, self._after_step_fn(None, self._adopt))
 
     def _after_step_fn(self, abort_cause: str | None, then: Callable[[], Effects]) -> Effects:
@@ -430,8 +511,11 @@ class Member:
 
     def _go_on(self, members: tuple[int, ...]) -> Effects:
         self._warming_up = False
+        orders: list[do.Order] = []
+        if self._options.join == "blocking" and self._me == self._round.sources[0]:
+            orders += map(do.Log, self._holdups.after(self._round, self._now - self._began))
         last = self.is_final(self.step)
-        return self._next_round(do.ConsiderSaving(members, self._voted.ballots, last))
+        return self._next_round(*orders, do.ConsiderSaving(members, self._voted.ballots, last))
 
     def _note_stop(self, stop: int | None) -> None:
         self._stop = min(filter(None, (self._stop, stop)), default=None)
@@ -443,8 +527,12 @@ class Member:
 
     # Leaving a round
 
-    def _start_over(self) -> Effects:
-        return self._next_round(self._drop_ring())
+    def _start_over(self, *orders: do.Order) -> Effects:
+        return self._next_round(*orders, self._drop_ring())
+
+    def _note_out(self) -> do.CloseFeed:
+        self._is_out = True
+        return do.CloseFeed()
 
     def _give_way(self, peers: list[int], problem: str, *orders: do.Order) -> Effects:
         """It stays out until its links work, so that the others lose no more steps to them."""
@@ -452,7 +540,8 @@ class Member:
             return *orders, do.GiveUp(last_word)
         self.phase = Phase.GIVING_WAY
         text = f"task {self._me} gives way until it and the others can reach each other ({problem})"
-        orders += (do.Log(text), self._drop_ring(), do.DropOut(), do.Pause(self._setbacks.pause))
+        orders += (do.Log(text), self._drop_ring(), self._note_out(), do.DropOut())
+        orders += (*self._catch_up.unfollow(), do.Pause(self._setbacks.pause))
         # The peer may need a whole timeout to find that it cannot call back.
         return *orders, do.Recheck(tuple(peers), 2 * self._options.step_timeout)
 
@@ -469,9 +558,17 @@ class Member:
 
     def _leave_round(self, *orders: do.Order) -> Effects:
         """Without the round's state it must not stay, or it would be a source in the next."""
-        return self._next_round(*orders, self._drop_ring(), do.DropOut())
+        return self._next_round(*orders, self._drop_ring(), self._note_out(), do.DropOut())
 
     def _next_round(self, *orders: do.Order) -> Effects:
+        catch_up, orders = self._catch_up, (*orders, *self._catch_up.unfollow())
+        may_catch_up = self._options.join == "background" and not catch_up.has_given_up
+        if not (self._is_out and may_catch_up) or self.is_final(self.step):
+            return self._begin_loop(*orders)
+        self.phase = Phase.CATCHING_UP
+        return *orders, do.Survey(brief=False)
+
+    def _begin_loop(self, *orders: do.Order) -> Effects:
         self.phase = Phase.BETWEEN_ROUNDS
         steps = self._stop if self._stop and not _reaches(self._stop, self._options.steps) else None
         return *orders, do.NextRound(steps or self._options.steps)

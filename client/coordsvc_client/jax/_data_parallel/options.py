@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 OnDivergence = Literal["warn", "fail", "heal"]
+Join = Literal["blocking", "background"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Options:
     on_divergence: OnDivergence
     config: Any
     """As JSON gives it back."""
+    join: Join = "blocking"
 
     def shared(self) -> dict[str, Any]:
         """What every worker of a job must give alike, under the names that messages use."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from functools import partial
 
+from coordsvc_client.jax._arrays.digests import leaf_digests
 from coordsvc_client.jax._arrays.leaves import HostArray, Leaf, bytes_of, empty
 from coordsvc_client.jax._arrays.shards import read_ahead
 from coordsvc_client.jax._arrays.snapshot import Snapshot, leaves_from_json, leaves_to_json
@@ -15,6 +16,7 @@ from coordsvc_client.jax._executor import detach
 from coordsvc_client.jax._mesh.links import Link, WaitLimit
 
 _LENGTH = struct.Struct("!I")
+_Send = Callable[[Link, Snapshot, WaitLimit], None]
 
 
 def send_state(link: Link, state: Snapshot, limit: WaitLimit) -> None:
@@ -27,13 +29,14 @@ def send_state(link: Link, state: Snapshot, limit: WaitLimit) -> None:
             link.send(bytes_of(slab), limit)
 
 
-def receive_state(link: Link, step: int, like: Snapshot, limit: WaitLimit) -> Snapshot:
+def receive_state(link: Link, step: int | None, like: Snapshot, limit: WaitLimit) -> Snapshot:
+    """Of that step, or of any."""
     [length] = _LENGTH.unpack(link.receive(_LENGTH.size, limit))
     try:
         theirs, leaves = _read_description(link.receive(length, limit))
     except (ValueError, RecursionError) as error:
         raise StepAborted(f"{link.peer} sent a damaged description of its state: {error}") from None
-    if theirs != step:
+    if step not in (None, theirs):
         raise StepAborted(f"{link.peer} holds step {theirs}, not {step}")
 
     def read(index: int, rows: range) -> HostArray:
@@ -42,7 +45,22 @@ def receive_state(link: Link, step: int, like: Snapshot, limit: WaitLimit) -> Sn
         link.receive_into(bytes_of(data), limit)
         return data
 
-    return like.replaced(step, leaves, "the job's state", read)
+    return like.replaced(theirs, leaves, "the job's state", read)
+
+
+def send_digests(link: Link, state: Snapshot, limit: WaitLimit) -> None:
+    link.send(_digests_format(state).pack(*leaf_digests(state)), limit)
+
+
+def differing_leaves(link: Link, own: Snapshot, limit: WaitLimit) -> list[str]:
+    """The names of those whose digests are not the peer's, which it works out meanwhile."""
+    ours, form = leaf_digests(own), _digests_format(own)
+    theirs = form.unpack(link.receive(form.size, limit))
+    return [name for name, x, y in zip(own.names(), ours, theirs, strict=True) if x != y]
+
+
+def _digests_format(state: Snapshot) -> struct.Struct:
+    return struct.Struct(f"!{len(state.values)}Q")
 
 
 def _read_description(text: bytes) -> tuple[int, list[Leaf]]:
@@ -53,10 +71,11 @@ def _read_description(text: bytes) -> tuple[int, list[Leaf]]:
 
 
 class Offer:
-    """Serves a round's state to its joiners, in the background, from when it is given."""
+    """Serves a round's state or its digests to its joiners, in the background, once it is given."""
 
     def __init__(self, joiners: Iterable[int], round_number: int, timeout: float) -> None:
-        self._unserved = set(joiners)
+        self._joiners = set(joiners)
+        self._served: set[tuple[int, _Send]] = set()
         self._round_number = round_number
         self._timeout = timeout
         self._state: Snapshot | None = None
@@ -64,10 +83,10 @@ class Offer:
         self._withdrawn = False
 
     def admit(self, sender: int, round_number: int) -> Callable[[Link], None] | None:
-        if round_number != self._round_number or sender not in self._unserved:
-            return None
-        self._unserved.remove(sender)  # Each copy holds a thread until the round ends.
-        return self._start_sending
+        return self._admit(sender, round_number, send_state)
+
+    def admit_for_digests(self, sender: int, round_number: int) -> Callable[[Link], None] | None:
+        return self._admit(sender, round_number, send_digests)
 
     def give(self, state: Snapshot) -> None:
         self._state = state
@@ -77,11 +96,18 @@ class Offer:
         self._withdrawn, self._state = True, None
         self._settled.set()
 
-    def _start_sending(self, link: Link) -> None:
-        detach("coordsvc-copy", partial(self._send, link))
+    def _admit(self, sender: int, round_number: int, send: _Send) -> Callable[[Link], None] | None:
+        is_due = round_number == self._round_number and sender in self._joiners
+        if not is_due or (sender, send) in self._served:
+            return None
+        self._served.add((sender, send))  # Each call holds a thread until the round ends.
+        return partial(self._start_sending, send)
 
-    def _send(self, link: Link) -> None:
+    def _start_sending(self, send: _Send, link: Link) -> None:
+        detach("coordsvc-copy", partial(self._send, send, link))
+
+    def _send(self, send: _Send, link: Link) -> None:
         limit = WaitLimit(self._timeout, lambda: "the round is over" if self._withdrawn else None)
         with closing(link), suppress(StepAborted):  # The joiner reports it, if it is alive.
             if limit.wait(self._settled.wait) and (state := self._state) is not None:
-                send_state(link, state, limit)
+                send(link, state, limit)

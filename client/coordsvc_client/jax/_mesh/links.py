@@ -78,7 +78,8 @@ class Link:
             await_links(limit, sending=self)
 
     def receive_into(self, into: memoryview, limit: WaitLimit) -> None:
-        while into := into[self.receive_some(into) :]:
+        # Asking for no bytes would look like the connection's end.
+        while into and (into := into[self.receive_some(into) :]):
             limit.check()
             await_links(limit, receiving=self)
 

@@ -47,6 +47,8 @@ class Purpose(enum.IntEnum):
     PING = 3
     CALL_BACK = 4
     PARAMETERS = 5
+    FEED = 6
+    DIGESTS = 7
 
 
 class Endpoint(NamedTuple):

@@ -92,6 +92,13 @@ class Ring:
             return False
         return self.outgoing is None or self.outgoing.has_room()
 
+    def traffic(self) -> int | None:
+        """A count that grows while a sum moves bytes, or None between sums. For any thread."""
+        outgoing, incoming = self.outgoing, self.incoming
+        if not (outgoing and incoming and self._lock.locked()):
+            return None
+        return outgoing.sent + incoming.received
+
     def close(self) -> None:
         self._sender_thread.close()
 

@@ -1,0 +1,220 @@
+"""The part of the machine that joins in the background: whom to follow, and when to stop.
+
+It follows a member, replays until it has nearly caught up, and only then asks to be admitted. Each
+answer is effects, or orders alone when it is time for begin_loop.
+"""
+
+from dataclasses import dataclass
+
+from coordsvc_client.jax._data_parallel import effects as do
+from coordsvc_client.jax._data_parallel import events as on
+from coordsvc_client.jax._data_parallel.options import Options
+
+COPYING, CATCHING_UP = "copying", "catching up"
+
+_TRIES = 4
+_PAUSE = 0.25
+_SILENCE = 5.0
+_REPORT_INTERVAL = 0.25
+# The first compiles with a shard, and the second whatever only a step without one needs.
+_REPLAYS_TO_WARM_UP = 2
+# It cannot gain if it is no nearer after each of so many stretches in a row.
+_STRETCHES, _STRETCH_REPLAYS, _STRETCH_SECONDS = 3, 4, 1.0
+# What it may have left to replay once admitted, while the members wait: either is enough.
+_STEPS_LEFT, _SECONDS_LEFT = 3, 0.2
+
+Answer = tuple[do.Order | do.Request, ...]
+
+
+@dataclass
+class _Pass:
+    """One member, followed from one snapshot."""
+
+    source: int
+    step: int
+    """That this worker holds, or before the copy, that the job was at."""
+    compiles: bool
+    copied: bool = False
+    received: int = 0
+    overdue_since: float | None = None
+    """The job has moved on, and nothing has come."""
+    stretch: tuple[int, float, int] | None = None
+    """The replays, the time and the lag at its start."""
+    stretches_lost: int = 0
+
+
+class CatchUp:
+    def __init__(self, task_id: int, options: Options) -> None:
+        self.has_given_up = False
+        """It takes the blocking copy, until it has been a member again."""
+        self._me = task_id
+        self._silence = min(_SILENCE, options.step_timeout)
+        self._pass: _Pass | None = None
+        self._failures = self._turn = self._replays = 0
+        self._min_tasks, self._job_step = 1, 0
+        self._behind = 0
+        self._replay_seconds = self._next_report = 0.0
+
+    @property
+    def source(self) -> int | None:
+        """The member whose steps lead on from this worker's state."""
+        return self._pass.source if self._pass and self._pass.copied else None
+
+    def on_commit(self) -> None:
+        self.has_given_up, self._failures = False, 0
+
+    def unfollow(self) -> tuple[do.Order, ...]:
+        followed, self._pass = self._pass, None
+        return (do.Unfollow(),) if followed else ()
+
+    # Before begin_loop
+
+    def handle(self, event: on.CatchUpEvent, now: float) -> Answer:
+        if isinstance(event, on.Surveyed):
+            return self._on_survey(event, now)
+        if isinstance(event, on.Rehearsed):
+            return ()
+        assert self._pass is not None
+        match event:
+            case on.FeedCopied(step):
+                self._pass.copied, self._pass.step = True, step
+                self._behind, self._next_report = max(0, self._job_step - step), now
+                return self._advance(now)
+            case on.Replayed():
+                return self._on_replay(event, now)
+            case on.FeedIdle():
+                return self._advance(now) if self._has_news(event) else (do.Survey(brief=True),)
+            case on.FeedLost(busy=True):
+                return *self.unfollow(), do.Pause(_PAUSE), do.Survey(brief=False)
+            case on.FeedLost(overflow=True) if self._pass.compiles:
+                # No room would last through a long compilation. The next pass needs none.
+                return *self.unfollow(), do.Survey(brief=False)
+            case on.FeedLost(reason):
+                return self._try_again(reason)
+            case on.ReplayFailed():
+                return self.on_failed_replay(event)
+
+    def _on_survey(self, job: on.Surveyed, now: float) -> Answer:
+        self._min_tasks, self._job_step = job.min_tasks, job.step
+        if not job.is_training:
+            return () if self.source is not None else self.unfollow()
+        if self._pass is not None:
+            if job.step > self._pass.step and self._is_silent(now):
+                return self._try_again(f"it was silent for {self._silence:g} s")
+            return self._advance(now)
+        if not job.sources:
+            return do.Pause(_PAUSE), do.Survey(brief=False)
+        # Joiners spread over the members, and each moves on to the next.
+        source = job.sources[(self._me + self._turn) % len(job.sources)]
+        self._pass = _Pass(source, job.step, compiles=self._replays < _REPLAYS_TO_WARM_UP)
+        self._turn, self._behind, self._next_report = self._turn + 1, 0, now
+        return do.Follow(source), *self._advance(now)
+
+    def _on_replay(self, event: on.Replayed, now: float) -> Answer:
+        self._note_replay(event)
+        this = self._pass
+        assert this is not None
+        if event.behind is None or self._replays < _REPLAYS_TO_WARM_UP:
+            return self._advance(now)
+        # One step's totals may always be on their way when it has replayed the last.
+        if event.behind <= min(this.stretches_lost, 1):
+            return ()
+        replays, began, behind = this.stretch = this.stretch or (self._replays, now, event.behind)
+        if self._replays - replays >= _STRETCH_REPLAYS and now - began >= _STRETCH_SECONDS:
+            this.stretch = (self._replays, now, event.behind)
+            this.stretches_lost = this.stretches_lost + 1 if event.behind >= behind else 0
+        if this.stretches_lost < _STRETCHES:
+            return self._advance(now)
+        return self._give_up(
+            f"it is {event.behind:,} steps behind and does not gain, with {event.seconds:.3g} s "
+            "for a replay; let step_fn skip what it can while step.replaying"
+        )
+
+    def _try_again(self, reason: str) -> Answer:
+        orders = self.on_setback(reason)
+        if not self.has_given_up:
+            return *orders, do.Pause(_PAUSE), do.Survey(brief=False)
+        return orders if self._replays else (*orders, do.Rehearse(self._job_step))
+
+    def _advance(self, now: float) -> Answer:
+        if now < self._next_report:
+            return (self.advance(),)
+        assert self._pass is not None
+        self._next_report = now + _REPORT_INTERVAL
+        return do.ReportJoining(self.advance().stage, self._pass.step), self.advance()
+
+    # These serve after the admission too
+
+    def advance(self) -> do.Advance:
+        assert self._pass is not None
+        stage = CATCHING_UP if self._pass.copied else COPYING
+        return do.Advance(stage, self._behind, compiles=not self._replays)
+
+    def is_near(self, rnd: on.RoundBegan) -> bool:
+        """It may have been frozen or cut off on its way to begin_loop."""
+        if self._pass is None or not self._pass.copied or rnd.cold:
+            return False
+        left = rnd.step - self._pass.step
+        return left >= 0 and (left <= _STEPS_LEFT or left * self._replay_seconds < _SECONDS_LEFT)
+
+    def could_do_without_it(self, rnd: on.RoundBegan) -> bool:
+        """The others would train on if it went back to catch up."""
+        staying = set(rnd.sources) - set(rnd.preempted)
+        return not (self.has_given_up or rnd.cold) and len(staying) >= self._min_tasks
+
+    def problem_in_round(
+        self, event: on.Replayed | on.FeedIdle | on.FeedLost, now: float
+    ) -> str | None:
+        if isinstance(event, on.Replayed):
+            self._note_replay(event)
+        elif isinstance(event, on.FeedLost):
+            return event.reason
+        elif not self._has_news(event) and self._is_silent(now):
+            return f"it was silent for {self._silence:g} s"
+        return None
+
+    def on_setback(self, reason: str | None) -> tuple[do.Order, ...]:
+        """No reason is given if it has been admitted without having caught up."""
+        if reason is None:
+            text = "it was admitted before it had caught up"
+        else:
+            assert self._pass is not None
+            text = f"it could not follow task {self._pass.source}: {reason}"
+        self._failures += 1
+        if self._failures >= _TRIES:
+            return self._give_up(f"it has failed {_TRIES} times to catch up, and lately {text}")
+        note = do.Log(f"task {self._me} begins its join again, as {text}", warning=False)
+        return note, *self.unfollow()
+
+    def on_failed_replay(self, event: on.ReplayFailed) -> tuple[do.Order, ...]:
+        return self._give_up(f"its replay of step {event.step} was aborted: {event.reason}")
+
+    def on_difference(self, difference: str) -> tuple[do.Order, ...]:
+        return self._give_up(
+            f"{difference}. The result of step_fn must depend only on the state, on step.index "
+            "and on the totals of its sums, also while step.replaying"
+        )
+
+    def _give_up(self, why: str) -> tuple[do.Order, ...]:
+        self.has_given_up = True
+        text = f"task {self._me} falls back on a blocking copy, for which the others wait, as {why}"
+        return do.Log(text), *self.unfollow()
+
+    def _note_replay(self, event: on.Replayed) -> None:
+        assert self._pass is not None
+        self._pass.step, self._pass.overdue_since = self._pass.step + 1, None
+        self._replays, self._replay_seconds = self._replays + 1, event.seconds
+        self._behind = self._behind if event.behind is None else event.behind
+
+    def _has_news(self, event: on.FeedIdle) -> bool:
+        assert self._pass is not None
+        if event.received == self._pass.received:
+            return False
+        self._pass.received, self._pass.overdue_since = event.received, None
+        return True
+
+    def _is_silent(self, now: float) -> bool:
+        assert self._pass is not None
+        if self._pass.overdue_since is None:
+            self._pass.overdue_since = now
+        return now - self._pass.overdue_since > self._silence
