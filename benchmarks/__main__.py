@@ -35,6 +35,7 @@ from benchmarks.table import markdown
 SECTIONS: dict[str, Callable[[Settings], Iterator[Row]]] = {
     "stall": stall.measure,
     "goodput": goodput.measure,
+    "steady": goodput.steady_state,
     "barrier": barrier.measure,
     "round": step_round.measure,
     "shared": shared.measure,

@@ -11,7 +11,8 @@ from benchmarks.processes import require
 
 LOG = "steps.jsonl"
 STEP_SECONDS = 0.1
-STATE_BYTES = 1_000_000
+SHARDS, SHARD_SECONDS = 2, 0.25
+"""Of the goodput section's trainer."""
 PS_MEGABYTES = 8
 
 
@@ -29,8 +30,6 @@ class Begun(NamedTuple):
 class Progress(NamedTuple):
     seconds: float
     steps: int
-    worker_steps: int
-    """Each step counts once for every member of the attempt that stood."""
     redone: int
     """Steps that a task began although it had begun them before, for the task with the most."""
 
@@ -51,7 +50,6 @@ def progress_between(log: Sequence[Begun], start: float, end: float) -> Progress
         for moment in (start, end)
     )
     require(last.step > first.step, f"no new step was begun in {end - start:.0f} s")
-    members = {each.step: each.world_size for each in log if each.time <= end}
     reached: dict[int, int] = {}
     redone: Counter[int] = Counter()
     for each in log:
@@ -59,9 +57,8 @@ def progress_between(log: Sequence[Begun], start: float, end: float) -> Progress
             reached[each.task] = each.step
         elif start < each.time <= end:
             redone[each.task] += 1
-    worker_steps = sum(members[step] for step in range(first.step, last.step))
     most_redone = max(redone.values(), default=0)
-    return Progress(last.time - first.time, last.step - first.step, worker_steps, most_redone)
+    return Progress(last.time - first.time, last.step - first.step, most_redone)
 
 
 def longest_pause(log: Sequence[Begun], start: float, end: float) -> float:

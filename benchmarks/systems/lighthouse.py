@@ -17,7 +17,7 @@ _BEATS_A_TIMEOUT = 5
 
 
 def _load_extension() -> Any:
-    """By itself, since the package fails to import beside the newest OpenTelemetry SDK."""
+    """By itself, since the package would bring all of PyTorch into the server's memory."""
     os.environ["RUST_LOG"] = "error"  # It would log every request, and every quorum in full.
     package = find_spec("torchft")
     spec = package and PathFinder.find_spec("_torchft", package.submodule_search_locations)

@@ -46,7 +46,7 @@ def condition(job: JobStatus, task_id: int, has_process: bool) -> Row:
         return YELLOW, "starting"
     if task.state in ("lost", "failed"):
         return (YELLOW, "restarting") if has_process else (RED, "dead")
-    return (GREEN, "done") if task.state == "done" else (YELLOW, "joining")
+    return (GREEN, "done") if task.state == "done" else (YELLOW, task.joining or "joining")
 
 
 def judge_accuracy(accuracy: float, target: float, seconds: float) -> Finding:

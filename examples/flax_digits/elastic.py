@@ -50,4 +50,4 @@ def step_fn(state, step):
 
 
 with suppress(JobFinished), connect_sync(preemption_signal="SIGTERM") as client:
-    train_sync(client, state, step_fn, STEPS, checkpoints=Checkpoints(directory))
+    train_sync(client, state, step_fn, STEPS, checkpoints=Checkpoints(directory), join="background")

@@ -38,9 +38,10 @@ def step_fn(state, step):
     loss, grads = step.accumulate(gradients, batches, state["params"])
     step.commit()  # The step counts from here on, so the old state may be donated.
     if step.rank == 0:
-        print(f"step {step.index}: loss {loss:.4f}")
+        step.after_commit(lambda _: print(f"step {step.index}: loss {loss:.4f}"))
     return update(state, grads)
 
 
 with suppress(JobFinished), connect_sync(preemption_signal="SIGTERM") as client:
-    train_sync(client, initial_state(), step_fn, steps, checkpoints=Checkpoints(directory))
+    saves = Checkpoints(directory)
+    train_sync(client, initial_state(), step_fn, steps, checkpoints=saves, join="background")

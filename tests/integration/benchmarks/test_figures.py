@@ -9,6 +9,7 @@ from benchmarks.processes import Failed
 from benchmarks.results import Check, Repeat, Row, percentile
 from benchmarks.runs import Run
 from benchmarks.sections import barrier, growth, step_round
+from benchmarks.sections.goodput.periods import Period, periods
 from benchmarks.sections.parameter_server import transfer
 from benchmarks.steps import STEP_SECONDS, Begun, Progress, longest_pause, progress_between
 from benchmarks.systems import ASYNC, JAX, LIGHTHOUSE, TORCHFT
@@ -91,9 +92,9 @@ def test_steps_that_are_run_again_are_no_progress():
     both = [(0, 0), (1, 1), (2, 2), (5, 1), (6, 2), (7, 3)]
     log = [Begun(time, step, 2, task, 0) for time, step in both for task in (0, 1)]
     log += [Begun(8, 3, 1, 0, 0), Begun(9, 4, 1, 0, 0)]
-    assert progress_between(log, 0.5, 2.5) == Progress(2, steps=2, worker_steps=4, redone=0)
-    assert progress_between(log, 2.5, 7.5) == Progress(5, steps=1, worker_steps=2, redone=2)
-    assert progress_between(log, 7.5, 9.5) == Progress(2, steps=1, worker_steps=1, redone=1)
+    assert progress_between(log, 0.5, 2.5) == Progress(2, steps=2, redone=0)
+    assert progress_between(log, 2.5, 7.5) == Progress(5, steps=1, redone=2)
+    assert progress_between(log, 7.5, 9.5) == Progress(2, steps=1, redone=1)
     with pytest.raises(Failed, match="no new step"):
         progress_between(log, 2.5, 6.5)
 
@@ -135,3 +136,17 @@ def test_a_later_run_replaces_only_its_own_rows(tmp_path):
     assert "| 3.00 s |" in ours
     assert ours.endswith("| 3.00x theirs | ≤ 1x theirs | **MISS** |")
     assert "| 2.00 s |" in theirs
+
+
+def test_a_kill_s_cost_counts_the_retry_and_the_join_and_not_the_quicker_steps():
+    def life(pid, task, *tries):
+        return [Begun(time, step, size, task, pid) for time, step, size in tries]
+
+    before = [(0, 0, 2), (1, 1, 2), (2, 2, 2)]
+    alone = [(2.5, 2, 1), (3.25, 3, 1), (4, 4, 1)]
+    after = [(4.75, 5, 2), *((1.5 + step, step, 2) for step in range(6, 13))]
+    log = life(10, 0, *before, *alone, *after) + life(11, 1, *before) + life(12, 1, *after)
+    [period] = periods(sorted(log), [0, 2.25, 13.5], workers=2)
+    assert period == Period(
+        seconds=11.5, steps=10, usual_step=1, windfall=0.5, longest_try=2.75, absence=2.5, redone=1
+    )

@@ -28,6 +28,8 @@ async def test_the_same_weights_log_and_stop(tmp_path, cluster, kill, python, cl
     async with cluster.when(1, after="begin_loop", step=25):
         await cluster.restart(0)
         workers.append(cluster[0])
+        await cluster.wait_for(0, joining="copying")
+    async with cluster.when(1, after="begin_loop", step=27):  # It has two steps to replay.
         await cluster.wait_for(0, waiting_at="begin_loop")
     async with cluster.when(1, after="begin_loop", step=39):  # This step evaluates and logs.
         await kill(1)

@@ -9,7 +9,7 @@ import pytest
 from tests.support.harness import ROOT
 
 EXAMPLE = ROOT / "examples" / "gpt2"
-STEPS = 5
+STEPS = 7
 pytestmark = [pytest.mark.slow, pytest.mark.coordsvc(patience=300), pytest.mark.timeout(900)]
 
 
@@ -41,13 +41,16 @@ async def test_the_same_bits(tmp_path, cluster, kill, python, cli, saved):
         await kill(0)
     async with cluster.when(1, after="begin_loop", step=2):
         await cluster.restart(0)
+        await cluster.wait_for(0, joining="copying")
+    async with cluster.when(1, after="begin_loop", step=4):  # It has two steps to replay.
         await cluster.wait_for(0, waiting_at="begin_loop")
     # Between the commit and the update. Only the joiner's copy of the state is left.
-    async with cluster.when(1, after="end_loop", step=3):
+    async with cluster.when(1, after="end_loop", step=5):
         await kill(1)
     await cluster.wait_finished()
     members = {rnd.step: rnd.members for rnd in cluster.rounds if rnd.step < STEPS}
-    assert list(members.values()) == [(0, 1), (1,), (1,), (0, 1), (0,)]
+    assert list(members.values()) == [(0, 1), *[(1,)] * 4, (0, 1), (0,)]
+    assert "falls back" not in cluster[0].output
 
     cli("export", elastic, exported).succeeds()
     (step, state), (_, twin_s_state) = saved(exported), saved(plain)

@@ -9,6 +9,7 @@ Its argument is a directory that it shares with the test:
 """
 
 import asyncio
+import math
 import os
 import shutil
 import signal
@@ -26,12 +27,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import coordsvc_client
 from coordsvc_client.jax import Checkpoints, train, train_sync
 from coordsvc_client.jax._checkpoint.format import writing
+from coordsvc_client.jax._data_parallel import data_plane
 from coordsvc_client.jax._mesh import copy as _copy
-from coordsvc_client.jax._mesh import senders
+from coordsvc_client.jax._mesh import records, senders
 
 HOME, STEPS, EVERY = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
 TASK = int(os.environ["COORDSVC_TASK_ID"])
-SHARDS = 6
+JOIN = os.environ.get("JOIN", "blocking")
+# A joiner in the background needs the others to make steps.
+SHARDS, LONGEST_STEP = 6, 1.0 if JOIN == "background" else math.inf
 with np.load(HOME / "digits.npz") as data:
     IMAGES, LABELS = data["images"], data["labels"]
 
@@ -63,6 +67,8 @@ def watch(owner, name, point, nth_call):
 watch(senders.InlineSender, "fill", "mid-sum", 2)
 watch(_copy, "empty", "mid-copy-in", 4)
 watch(_copy, "bytes_of", "mid-copy-out", 4)
+watch(records, "bytes_of", "mid-totals", 1)
+watch(data_plane, "differing_leaves", "at-comparison", 1)
 watch(writing, "leaf_files", "mid-save", 4)
 
 
@@ -115,9 +121,11 @@ def update(state, grads):
 
 
 def gradient(state, step):
+    if step.replaying:
+        pass_point("mid-replay")
     with suppress(FileNotFoundError):
-        if (ahead := step.index - int((HOME / "allowance").read_text())) > 0:
-            time.sleep(0.05 * 1.5**ahead)
+        if (ahead := step.index - int((HOME / "allowance").read_text())) > 0 and not step.replaying:
+            time.sleep(min(0.05 * 1.5**ahead, LONGEST_STEP))
     total = jax.tree.map(jnp.zeros_like, state["params"])
     for shard in step.shards(SHARDS):
         rows = np.random.default_rng([step.index, shard]).integers(0, len(LABELS), 16)
@@ -149,7 +157,7 @@ def main_sync(options):
         return train_sync(client, initial_state(), step_sync, **options)
 
 
-options = {"steps": STEPS, "seed": 11, "verify_every": 10, "on_divergence": "fail"}
+options = {"steps": STEPS, "seed": 11, "verify_every": 10, "on_divergence": "fail", "join": JOIN}
 if EVERY:
     (HOME / "bucket").mkdir(exist_ok=True)
     options["checkpoints"] = Checkpoints(

@@ -22,7 +22,8 @@ DIGITS = load_digits()
 
 
 class Run:
-    def __init__(self, home, cluster, size, every=0):
+    def __init__(self, home, cluster, size, every=0, join="blocking"):
+        self.join = join
         self.home, self.cluster, self.size = home, cluster, size
         self.up = set()
         self._command = [sys.executable, WORKER, home, STEPS, every]
@@ -30,7 +31,7 @@ class Run:
 
     async def start(self, *task_ids, devices=1, **variables):
         self.up.update(tasks := task_ids or range(self.size))
-        variables["JAX_NUM_CPU_DEVICES"] = devices
+        variables |= {"JAX_NUM_CPU_DEVICES": devices, "JOIN": self.join}
         await self.cluster.start(self._command, self.size, tasks=tasks, env=variables)
 
     def allow(self, step):
@@ -134,12 +135,27 @@ async def test_four_workers_with_1_2_4_and_8_devices(job, cluster, agrees):
     assert len(cluster.rounds) == STEPS + 1
 
 
+IN_A_JOIN = ("mid-copy-in", "mid-copy-out", "mid-totals", "mid-replay", "at-comparison")
+EPISODES = {
+    "blocking": [
+        *[["any"], ["any", "any"], ["after-commit"]],
+        *[["any", "mid-copy-in"], ["any", "mid-copy-out"], ["mid-save"], ["mid-upload"]] * 2,
+        *[["mid-sum"]] * 4,
+    ],
+    "background": [
+        *[["any"], ["any", "any"], ["after-commit"], ["mid-save"], ["mid-upload"]],
+        *[["any", each] for each in IN_A_JOIN],
+        *[["mid-sum"]] * 4,
+    ],
+}
+
+
 @pytest.mark.timeout(600)
 @pytest.mark.slow
-async def test_four_workers_and_twenty_kills(job, cluster, agrees):
-    episodes = [["any"], ["any", "any"], *[["any", "mid-copy-in"], ["any", "mid-copy-out"]] * 2]
-    episodes += [["after-commit"], *[["mid-sum"]] * 4, *[["mid-save"], ["mid-upload"]] * 2]
-    dice, run, victims = random.Random(3), job(4, every=5), []
+@pytest.mark.parametrize("join", EPISODES)
+async def test_four_workers_and_twenty_kills(job, cluster, agrees, join):
+    episodes = list(EPISODES[join])
+    dice, run, victims = random.Random(3), job(4, every=5, join=join), []
     dice.shuffle(episodes)
     run.allow(0)
     await run.start()
@@ -152,11 +168,11 @@ async def test_four_workers_and_twenty_kills(job, cluster, agrees):
             if point == "any":
                 await asyncio.sleep(dice.uniform(0, 0.03))
                 await cluster.kill(dice.choice(sorted(run.up)))
-            elif point.startswith("mid-copy"):
+            elif point in IN_A_JOIN:
                 run.arm(point)
                 await run.start(down.pop())
             else:
-                run.arm(f"{point}-{dice.randrange(4)}" if point == "mid-sum" else point)
+                run.arm(f"{point}-{run.fired().count(point)}" if point == "mid-sum" else point)
             down.append(await run.await_kill())
             victims.append(down[-1])
         await run.start(*down)
@@ -169,6 +185,7 @@ async def test_four_workers_and_twenty_kills(job, cluster, agrees):
     assert Counter(run.fired()) == planned
     assert cluster.rounds[-1].number - (STEPS + 1) <= 20, "a kill costs at most one step"
     assert not any(each.rolled_back_from for each in cluster.rounds)
+    assert not any("falls back" in cluster[each].output for each in range(4))
     assert not list(run.home.glob("local/drafts/*"))
     assert len(list(run.home.glob("local/step-*"))) == len(list(run.home.glob("bucket/*"))) == 2
 

@@ -137,9 +137,10 @@ class CatchUp:
         return orders if self._replays else (*orders, do.Rehearse(self._job_step))
 
     def _advance(self, now: float) -> Answer:
-        if now < self._next_report:
-            return (self.advance(),)
         assert self._pass is not None
+        has_answered = self._pass.received or self._pass.copied
+        if now < self._next_report or not has_answered:
+            return (self.advance(),)
         self._next_report = now + _REPORT_INTERVAL
         return do.ReportJoining(self.advance().stage, self._pass.step), self.advance()
 
