@@ -49,6 +49,25 @@ def test_an_excluded_task_is_absent_until_its_program_calls(story, restarts):
     assert absences(story) == {}
 
 
+def test_a_task_that_joins_in_the_background_is_shown_and_is_not_absent(story):
+    def shown():
+        task = story.command(admin.GetJobRequest("job")).tasks[1]
+        return task.joining, task.steps_behind, task.metrics
+
+    a, b = story.running(2)
+    b.drop_out()
+    b.client.report({"coordsvc.joining/copying": 0})
+    story.next_round(a)
+    b.lose()
+    assert shown() == (None, None, {})
+    b.reconnect()
+    story.next_round(a)
+    assert (shown(), absences(story)) == (("copying", 2, {}), {})
+    story.next_round(b, a)
+    story.exclude(b)
+    assert (shown(), absences(story)) == ((None, None, {}), {1: ("excluded", 0)})
+
+
 def test_free_ids_are_the_lowest_that_nobody_holds(story):
     assert check_in(story, TaskSet.of([3])).job is None
     _, lost, done = story.running(3, max_tasks=6)

@@ -36,7 +36,7 @@ def main(directory: Path, lighthouse: str, task: str, tuned: str = "") -> None:
     def load_state_dict(tensors: Any) -> None:
         nonlocal state
         arrays = [jax.device_put(each.numpy()) for each in tensors]
-        state = jax.tree.structure(state).unflatten(arrays)
+        state = jax.tree.unflatten(jax.tree.structure(state), arrays)
 
     store = torch.distributed.TCPStore(_LOOPBACK, 0, is_master=True, wait_for_workers=False)
     # A survivor whose neighbours both live may wait in Gloo until this has passed.
