@@ -17,6 +17,7 @@ from benchmarks.runs import Run, merged
 from benchmarks.sections import (
     barrier,
     goodput,
+    groups,
     growth,
     imports,
     real_model,
@@ -48,6 +49,7 @@ SECTIONS: dict[str, Callable[[Settings], Iterator[Row]]] = {
     "leaves": training.many_leaves,
     "copy": training.copies,
     "abort": training.aborts,
+    "groups": groups.measure,
     "memory": real_model.peak_memory,
     "digests": real_model.digests,
     "ps-rate": rate.measure,

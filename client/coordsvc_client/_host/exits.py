@@ -1,6 +1,9 @@
 """How a block of the program has ended."""
 
 from coordsvc_client._errors import JobFinished, Preempted
+from coordsvc_proto.net.environment import ENDED_WITH_GROUP
+
+__all__ = ["ENDED_WITH_GROUP", "is_normal_exit"]
 
 
 def is_normal_exit(error: BaseException | None) -> bool:

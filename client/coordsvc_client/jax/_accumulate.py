@@ -14,8 +14,9 @@ from coordsvc_client import InvalidRequest
 from coordsvc_client.jax._arrays.aliasing import check_untied
 from coordsvc_client.jax._arrays.leaves import bytes_of
 from coordsvc_client.jax._arrays.settings import own_settings
-from coordsvc_client.jax._arrays.shards import to_host
+from coordsvc_client.jax._arrays.shards import own_slabs, to_host
 from coordsvc_client.jax._arrays.snapshot import leaf_names
+from coordsvc_client.jax._arrays.spanning import spans
 from coordsvc_client.jax._data_parallel.attempt import Attempt
 from coordsvc_client.jax._loader import Batches, Loader
 
@@ -179,6 +180,8 @@ def _same(one: Any, other: Any) -> bool:
         return type(one) is type(other) and bool(one == other)
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return False
+    if spans(one) or spans(other):
+        return [*map(bytes_of, own_slabs(one))] == [*map(bytes_of, own_slabs(other))]
     return bytes_of(to_host(one)) == bytes_of(to_host(other))
 
 

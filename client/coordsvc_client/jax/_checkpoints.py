@@ -99,9 +99,15 @@ class Checkpoints:
         # In a thread, where async functions can run even if the caller has an event loop.
         return spawn("coordsvc-restore", lambda: question(self._storage(Executor()))).result()
 
-    def _storage(self, executor: Executor, seed: int | None = None, stride: int = 1) -> Storage:
+    def _storage(
+        self,
+        executor: Executor,
+        seed: int | None = None,
+        stride: int = 1,
+        kind: Callable[..., Storage] = Storage,
+    ) -> Storage:
         """Saves that are due are made only at multiples of `stride`."""
-        return Storage(
+        return kind(
             self._directory,
             Uploads(self._hooks, executor.call_hook, self._timeout),
             every=self._every + -self._every % stride,

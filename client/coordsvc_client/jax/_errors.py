@@ -13,6 +13,10 @@ class CheckpointError(CoordinationError):
     """A checkpoint that is needed cannot be read or written. Mend the storage."""
 
 
+class MateGone(CoordinationError):
+    """Another process of this group has left or failed, so this one can agree on nothing more."""
+
+
 class Damaged(Exception):
     """This checkpoint cannot be used, though an earlier one may."""
 

@@ -24,8 +24,9 @@ class StepBase:
 
     _call = staticmethod(call_async)
 
-    def __init__(self, attempt: Attempt, root_key: jax.Array) -> None:
+    def __init__(self, attempt: Attempt, root_key: jax.Array, group_rank: int) -> None:
         self._attempt = attempt
+        self._group_rank = group_rank
         self._root_key = root_key
 
     @property
@@ -35,18 +36,24 @@ class StepBase:
 
     @property
     def members(self) -> tuple[int, ...]:
-        """The tasks that run this attempt at the step, sorted."""
-        return self._attempt.round.members
+        """The tasks that run this attempt at the step, sorted. Of a group, the first."""
+        members, shift = self._attempt.round.members, self._group_rank
+        return tuple(each - shift for each in members) if shift else members
 
     @property
     def rank(self) -> int:
-        """This task's position in `members`."""
+        """This task's position in `members`, or its group's."""
         return self._attempt.round.rank
 
     @property
     def world_size(self) -> int:
         """The number of `members`."""
-        return len(self.members)
+        return len(self._attempt.round.members)
+
+    @property
+    def group_rank(self) -> int:
+        """This process's position in its group. All else is the same for the whole group."""
+        return self._group_rank
 
     @property
     def replaying(self) -> bool:

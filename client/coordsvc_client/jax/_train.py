@@ -1,10 +1,11 @@
 """`train` and `train_sync`."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, get_args
-
-import jax
 
 from coordsvc_client import Client, InvalidRequest, SyncClient
 from coordsvc_client.jax._arguments import as_json, duration, own_host, whole
@@ -17,6 +18,12 @@ from coordsvc_client.jax._data_parallel.data_plane import DataPlane
 from coordsvc_client.jax._data_parallel.driver import Driver
 from coordsvc_client.jax._data_parallel.options import Join, OnDivergence, Options
 from coordsvc_client.jax._executor import AsyncExecutor, Executor
+from coordsvc_client.jax._arrays.spanning import layout_of
+from coordsvc_client.jax._checkpoint.store.group_storage import GroupStorage
+from coordsvc_client.jax._checkpoint.store.storage import Storage
+from coordsvc_client.jax._data_parallel.groups.driver import GroupDriver
+from coordsvc_client.jax._data_parallel.groups.plane import GroupPlane
+from coordsvc_client.jax._group.mates import Mates, check_processes
 from coordsvc_client.jax._step import Step, SyncStep
 from coordsvc_client.jax._user_code import call_async, call_blocking, run_calling_user_code
 
@@ -60,6 +67,9 @@ async def train(
     With `join="blocking"` the members wait while a joiner copies the state and compiles. With
     "background" they train on, and it catches up by calling `step_fn` with `step.replaying` set.
 
+    In a job with groups, each group is one member, and the state and the sums may hold arrays that
+    span it. Call this inside `distributed(client)`.
+
     Raises `Preempted` once this worker has saved and left, and `JobFinished` if the others have
     finished without it. Cancelling it drops the task out.
     """
@@ -77,9 +87,9 @@ async def train(
         config,
         join,
     )
-    driver = _driver(client, state, start, step_fn, options, checkpoints, data_host, blocking=False)
+    run = _training(client, state, start, step_fn, options, checkpoints, data_host, blocking=False)
     del state  # The caller may let go of it too, and free its memory.
-    final: _State = (await driver.run()).tree()
+    final: _State = (await run).tree()
     return final
 
 
@@ -117,9 +127,9 @@ def train_sync(
         join,
     )
     inner = client._inner  # Its coroutines block, as the driver's then do.
-    driver = _driver(inner, state, start, step_fn, options, checkpoints, data_host, blocking=True)
+    run = _training(inner, state, start, step_fn, options, checkpoints, data_host, blocking=True)
     del state
-    final: _State = run_calling_user_code(driver.run()).tree()
+    final: _State = run_calling_user_code(run).tree()
     return final
 
 
@@ -157,7 +167,7 @@ def _options(
     )
 
 
-def _driver(
+def _training(
     client: Client,
     state: Any,
     start: int,
@@ -167,28 +177,51 @@ def _driver(
     data_host: str | None,
     *,
     blocking: bool,
-) -> Driver:
-    if client.task_id is None:
+) -> Coroutine[Any, Any, Snapshot]:
+    if client.group_rank is None:
         raise InvalidRequest("an observer cannot train; connect with a task id")
     if not callable(step_fn):
         raise InvalidRequest(f"step_fn must be a function of state and step, not {step_fn!r:.60}")
+    check_processes(client)
     first, host = Snapshot.first(state, whole(start, "start", 0)), own_host(client, data_host)
-    run = partial(_run_blocking if blocking else _run_async, step_fn, root_key(options.seed))
-    executor, saver = Executor() if blocking else AsyncExecutor(), None
-    if checkpoints is not None:
-        storage = checkpoints._storage(executor, options.seed)
-        saver = Saver(client, storage, checkpoints._every, checkpoints._timeout, executor)
-    plane = DataPlane(client, host, first, run, executor, background=options.join == "background")
-    return Driver(client, options, executor, plane, saver)
+    call, step = (call_blocking, SyncStep) if blocking else (call_async, Step)
+    key, group_rank = root_key(options.seed), client.group_rank
+    executor, background = Executor() if blocking else AsyncExecutor(), options.join == "background"
+
+    def run(state: Any, attempt: Attempt) -> Awaitable[Any]:
+        return call(step_fn, state, step(attempt, key, group_rank))
+
+    def saver(kind: Callable[..., Storage]) -> Saver | None:
+        if checkpoints is None:
+            return None
+        storage = checkpoints._storage(executor, options.seed, kind=kind)
+        return Saver(client, storage, checkpoints._every, checkpoints._timeout, executor)
+
+    if client.group_size == 1:
+        plane = DataPlane(client, host, first, run, executor, background=background)
+        return Driver(client, options, executor, plane, saver(Storage)).run()
+    mates = Mates.current or Mates(client)
+    layouts = zip(first.names(), map(layout_of, first.values), strict=True)
+    options = replace(options, layouts=dict(layouts))
+    plane = GroupPlane(client, host, first, run, executor, mates=mates, background=background)
+    joint = saver(partial(GroupStorage, mates=mates))
+    driver = GroupDriver(client, options, executor, plane, joint, mates)
+    if mates is Mates.current:
+        return driver.run()
+    return _with_own_mates(driver, mates, mates.meet(host, options.first_step_timeout), executor)
 
 
-async def _run_async(
-    step_fn: Callable[..., Any], key: jax.Array, state: Any, attempt: Attempt
-) -> Any:
-    return await call_async(step_fn, state, Step(attempt, key))
-
-
-async def _run_blocking(
-    step_fn: Callable[..., Any], key: jax.Array, state: Any, attempt: Attempt
-) -> Any:
-    return await call_blocking(step_fn, state, SyncStep(attempt, key))
+async def _with_own_mates(
+    driver: Driver, mates: Mates, meeting: Future[None], executor: Executor
+) -> Snapshot:
+    """For a program that has started `jax.distributed` by itself."""
+    with closing(mates), closing(executor):
+        try:
+            await executor.wait(meeting)
+            meeting.result()
+            final = await driver.run()
+        except BaseException as error:
+            mates.leave(error)
+            raise
+        mates.leave(None)
+    return final

@@ -14,6 +14,7 @@ from coordsvc_client.jax._arguments import as_json, duration, own_host, whole
 from coordsvc_client.jax._arrays.keys import root_key
 from coordsvc_client.jax._checkpoints import Checkpoints, checked_checkpoints
 from coordsvc_client.jax._executor import AsyncExecutor, Executor
+from coordsvc_client.jax._group.mates import check_processes
 from coordsvc_client.jax._mesh.port import DataPort
 from coordsvc_client.jax._parameter_server.arrays.archive import Archive
 from coordsvc_client.jax._parameter_server.arrays.maker import Maker
@@ -139,6 +140,9 @@ class _Job:
     def prepare(self, client: Client, params: Any, *, blocking: bool) -> Callable[[], Any]:
         if (me := client.task_id) is None:
             raise InvalidRequest("an observer cannot train; connect with a task id")
+        if (size := client.group_size) > 1:
+            raise InvalidRequest(f"train_ps takes no groups, and group_size is {size}; use train")
+        check_processes(client)
         if not callable(self.grad_fn) or not (self.on_round is None or callable(self.on_round)):
             raise InvalidRequest(
                 f"grad_fn and on_round must be functions, not {self.grad_fn!r:.60} and "

@@ -123,6 +123,17 @@ def add_peer_wait(history, task, incarnation, what, start, end=None):
     history.operations.append(wait if end is None else replace(wait, end=end, outcome=ENDED))
 
 
+def test_a_join_in_the_background_is_taken_out_of_the_time_unsynced(told):
+    add_peer_wait(told, 1, 2, "join: copying", 6, 6.125)
+    add_peer_wait(told, 1, 2, "join: catching up, 3 steps behind", 6.125, 6.25)
+    row = [each for each in spans(told, 9.5)[1] if 6 <= each.start < 6.5]
+    assert [(each.start, each.state, each.detail) for each in row[:2]] == [
+        (6, "joining", "copying"),
+        (6.125, "joining", "catching up, 3 steps behind"),
+    ]
+    assert {each.state for each in row[2:]} == {"unsynced"}
+
+
 def test_waits_for_peers_are_taken_out_of_the_computing(told):
     before = Verdict.of(told).as_json()
     add_peer_wait(told, 0, 1, "sum", 3.2, 3.6)

@@ -74,6 +74,9 @@ class Storage:
     def try_out(self):
         return None
 
+    def check_shared(self, job_is_new):
+        pass
+
     def initial_step(self):
         return None
 

@@ -7,6 +7,7 @@ import logging
 import sys
 
 from tests.simulation.training import background_runs as background
+from tests.simulation.training.groups import GroupRun
 from tests.simulation.training.run import BadLinksRun, HealingRun, PreemptionsRun, TrainingRun
 
 KINDS = {
@@ -14,6 +15,7 @@ KINDS = {
     "bad-links": BadLinksRun,
     "preemptions": PreemptionsRun,
     "healing": HealingRun,
+    "groups": GroupRun,
     "background-mixed": background.MixedRun,
     "background-bad-links": background.BackgroundBadLinksRun,
     "background-preemptions": background.BackgroundPreemptionsRun,

@@ -25,6 +25,7 @@ class TrainingRun(Run):
     max_retries = 10**6
     may_give_up_with = "data_host"
     join, backlog_limit, compile_seconds = "blocking", 8, 0.0
+    layouts = None
 
     def __init__(self, seed):
         super().__init__(seed)
@@ -65,21 +66,26 @@ class TrainingRun(Run):
         except (Superseded, Preempted, CheckpointError, FailedAfterCommit):
             pass
         except Exception as error:
-            gave_up = type(error) is CoordinationError and self.may_give_up_with in str(error)
-            if not gave_up:
+            if not self.is_expected(error):
                 self.problems.append(f"task {worker.task_id}: {error!r}")
                 restart = False
         self.end(worker, restart)
 
+    def is_expected(self, error):
+        return type(error) is CoordinationError and self.may_give_up_with in str(error)
+
+    def new_driver(self, worker, client, options, executor, saver):
+        return Driver(client, options, executor, Plane(worker, self.network, self), saver)
+
     def driver(self, worker, client):
         timeouts = (self.step_timeout, 2 * self.step_timeout)
         steps = None if self.open_ended else self.steps
-        checks = (self.verify_every, self.on_divergence, None, self.join)
+        checks = (self.verify_every, self.on_divergence, None, self.join, self.layouts)
         options = Options(steps, 0, self.save_every, *timeouts, self.max_retries, *checks)
         executor, saver = Executor(worker, self.problems), None
         if self.save_every:
             saver = Saver(client, self.storage, self.save_every, _SAVE_TIMEOUT, executor)
-        driver = Driver(client, options, executor, Plane(worker, self.network, self), saver)
+        driver = self.new_driver(worker, client, options, executor, saver)
         record_stop = driver._keys.record_stop
 
         async def recording_stop(step):

@@ -67,6 +67,10 @@ def test_an_unfit_joiner_falls_back_on_a_copy():
     assert {"too slow", "replays wrongly"} <= play("background-unfit", range(2)).keys()
 
 
+def test_groups_under_every_fault():
+    assert {*TRAINING_FAULTS, "a word is withdrawn"} <= play("groups", range(40)).keys()
+
+
 # Runs with background joins are several times as long.
 BATCHES = [
     (kind, range(first, first + (50 if kind.startswith("background") else 250)))

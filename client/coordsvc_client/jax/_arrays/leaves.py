@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 from coordsvc_client import InvalidRequest
 
 HostArray = NDArray[Any]
+WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")
 
 # JAX on the CPU takes over a buffer that is aligned to this, where it would otherwise copy it.
 _ALIGNMENT = 64
@@ -109,11 +110,6 @@ def is_offloaded(sharding: Any) -> bool:
 
 
 def check_readable(name: str, sharding: Any) -> None:
-    if not sharding.is_fully_addressable:
-        raise InvalidRequest(
-            f"the leaf {name!r} is sharded over several processes; each worker must hold the "
-            "whole state on its own devices, so do not use jax.distributed with train"
-        )
     if isinstance(sharding, jax.NamedSharding) and sharding.spec.unreduced:
         raise InvalidRequest(
             f"the leaf {name!r} is unreduced, so JAX cannot read it; first add it up over this "
@@ -204,6 +200,12 @@ def _names_numbers(name: str) -> bool:
 def python_value(leaf: Leaf) -> Any:
     readers = {kind.__name__: read for kind, (_, read) in _PYTHON_TYPES.items()}
     return readers[leaf.dtype](leaf.detail)
+
+
+def weakly_typed(data: HostArray) -> Any:
+    """A weak type decides what later results are promoted to, so it must be kept."""
+    weak = jnp.full(data.shape, {"f": 0.0, "c": 0j}.get(data.dtype.kind, 0))
+    return weak.at[...].set(data) if weak.dtype == data.dtype else jnp.asarray(data)
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> HostArray:

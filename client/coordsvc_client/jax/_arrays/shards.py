@@ -8,6 +8,7 @@ is on several devices once. The ring and the copy read some way ahead, to keep a
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,8 +17,9 @@ import numpy as np
 
 from coordsvc_client import InvalidRequest
 from coordsvc_client.jax._arrays.aliasing import note_private
-from coordsvc_client.jax._arrays.leaves import HostArray, Leaf, empty, is_key, on_cpu
+from coordsvc_client.jax._arrays.leaves import WIDE_DTYPES, HostArray, Leaf, empty, is_key, on_cpu, weakly_typed
 from coordsvc_client.jax._arrays.settings import own_settings
+from coordsvc_client.jax._arrays.spanning import Box, assembled, own_boxes, spans
 
 _READ_AHEAD_BYTES = 128 << 20
 
@@ -56,6 +58,12 @@ def row_count(shape: tuple[int, ...]) -> int:
 def slabs(value: Any) -> Iterator[HostArray]:
     """At least one. Waits for the value. On the CPU, a shard of whole rows is not copied."""
     return _Download(value).slabs()
+
+
+def own_slabs(value: Any) -> Iterator[HostArray]:
+    """`slabs`, or if it spans processes, the shards that this one has."""
+    for each in [x.data for x in value.addressable_shards] if spans(value) else [value]:
+        yield from slabs(each)
 
 
 def packed(small: Sequence[Any]) -> HostArray:
@@ -143,8 +151,16 @@ def joined(pieces: Iterable[HostArray]) -> HostArray:
     return np.concatenate([first, *rest]) if rest else first
 
 
-def from_host(leaf: Leaf, read: Callable[[range], HostArray], like: Any) -> Any:
-    """The array that `leaf` describes, on the devices of `like`. `read` gives some of its rows."""
+def from_host(
+    leaf: Leaf,
+    read: Callable[[range], HostArray],
+    like: Any,
+    read_box: Callable[[Box], HostArray] | None = None,
+) -> Any:
+    """The array that `leaf` describes, on the devices of `like`. `read` gives some of its rows.
+
+    If `like` spans processes, only this one's shards are read, and by `read_box` if that is given.
+    """
 
     def read_all() -> HostArray:
         rows = range(row_count(leaf.shape))
@@ -152,7 +168,7 @@ def from_host(leaf: Leaf, read: Callable[[range], HostArray], like: Any) -> Any:
 
     if leaf.kind.startswith("numpy"):
         return read_all() if leaf.kind == "numpy" else read_all()[()]
-    wide = leaf.dtype in ("int64", "uint64", "float64", "complex128")
+    wide = leaf.dtype in WIDE_DTYPES
     # The program may have turned 64 bits on for its own thread alone.
     held = isinstance(like, jax.Array) and like.dtype == leaf.dtype
     if not held and jax.dtypes.canonicalize_dtype(leaf.dtype) != jnp.dtype(leaf.dtype):
@@ -164,7 +180,9 @@ def from_host(leaf: Leaf, read: Callable[[range], HostArray], like: Any) -> Any:
     committed = like.committed if isinstance(like, jax.Array) else sharding is not None
     try:
         with own_settings(x64=wide):
-            if sharding and not sharding.is_fully_replicated and leaf.has_data and not leaf.detail:
+            if spans(like):
+                value = _own_shards(leaf, sharding, read_box or partial(box_in_rows, leaf, read))
+            elif sharding and not sharding.is_fully_replicated and leaf.has_data and not leaf.detail:
                 value = _assemble(leaf.shape, sharding, read)
             else:
                 value = _to_jax(leaf, read_all(), sharding, committed)
@@ -233,13 +251,28 @@ def _assemble(shape: tuple[int, ...], sharding: Any, read: Callable[[range], Hos
     return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
 
+def box_in_rows(leaf: Leaf, read: Callable[[range], HostArray], box: Box) -> HostArray:
+    rows = read(range(*box[0]) if box else range(1))
+    columns = [slice(*each) for each in box[1:]]
+    return np.ascontiguousarray(rows[:, *columns]) if columns else rows
+
+
+def _own_shards(leaf: Leaf, sharding: Any, read_box: Callable[[Box], HostArray]) -> Any:
+    boxes, pieces = own_boxes(sharding, leaf.shape), {}
+    for box, (device, *_) in boxes.items():
+        shape = tuple(stop - start for start, stop in box)
+        data = read_box(box) if leaf.has_data else empty(shape, leaf.dtype)
+        piece = weakly_typed(data) if leaf.detail == "weak" else data
+        pieces[box] = jax.block_until_ready(jax.device_put(piece, device))
+    value = assembled(leaf.shape, sharding, pieces, boxes)
+    return jax.random.wrap_key_data(value, impl=leaf.detail) if leaf.kind == "key" else value
+
+
 def _to_jax(leaf: Leaf, data: HostArray, sharding: Any, committed: bool) -> Any:
     value: Any = data
     with on_device_of(None if committed else sharding):
         if leaf.kind == "key":
             value = jax.random.wrap_key_data(jnp.asarray(data), impl=leaf.detail)
         elif leaf.detail:
-            # A weak type decides what later results are promoted to, so it must be kept.
-            weak = jnp.full(data.shape, {"f": 0.0, "c": 0j}.get(data.dtype.kind, 0))
-            value = weak.at[...].set(data) if weak.dtype == data.dtype else data
+            value = weakly_typed(data)
     return place(value, sharding, committed)

@@ -7,13 +7,35 @@ view of an array silently turns its donation into a copy.
 import threading
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from coordsvc_client.jax._arrays.leaves import Leaf
+from coordsvc_client.jax._arrays.leaves import HostArray, Leaf, is_key
 from coordsvc_client.jax._arrays.shards import to_host
 from coordsvc_client.jax._arrays.snapshot import Snapshot
+from coordsvc_client.jax._arrays.spanning import Box, box_of, spans
+
+
+@dataclass(frozen=True)
+class OwnShards:
+    """Of an array that spans processes, in host memory. Just one process has each shard here."""
+
+    shape: tuple[int, ...]
+    """Of a shard."""
+    shards: dict[Box, HostArray]
+
+    @classmethod
+    def of(cls, value: jax.Array) -> "OwnShards":
+        data = _data_of(value)
+        first = (each for each in data.addressable_shards if each.replica_id == 0)
+        return cls(cls.shape_of(data), {box_of(x.index, data.shape): _copy(x.data) for x in first})
+
+    @staticmethod
+    def shape_of(value: jax.Array) -> tuple[int, ...]:
+        data = _data_of(value)
+        return tuple(data.sharding.shard_shape(data.shape))
 
 
 class PrivateSnapshot(Snapshot):
@@ -50,8 +72,7 @@ class PrivateSnapshot(Snapshot):
                 self._leaves, self._original = self._original.leaves(), None
             for index, value in enumerate(() if self.is_copied else self._values):
                 if isinstance(value, jax.Array):
-                    host = to_host(value)
-                    self._values[index] = host if host.flags.owndata else host.copy()
+                    self._values[index] = OwnShards.of(value) if spans(value) else _copy(value)
             self.is_copied = True
 
 
@@ -80,3 +101,12 @@ class Sharing:
         with self._lock:
             alive = (private() for _, private in self._in_use)
             return [each.copy for each in alive if each is not None and not each.is_copied]
+
+
+def _copy(value: jax.Array) -> HostArray:
+    host = to_host(value)
+    return host if host.flags.owndata else host.copy()
+
+
+def _data_of(value: jax.Array) -> jax.Array:
+    return jax.random.key_data(value) if is_key(value) else value

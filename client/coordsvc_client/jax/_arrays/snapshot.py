@@ -21,6 +21,7 @@ from coordsvc_client.jax._arrays.leaves import (
     python_value,
 )
 from coordsvc_client.jax._arrays.shards import from_host, with_devices
+from coordsvc_client.jax._arrays.spanning import Box
 
 
 @dataclass(frozen=True)
@@ -129,10 +130,12 @@ class Snapshot:
         leaves: Sequence[Leaf],
         origin: str,
         read: Callable[[int, range], HostArray],
+        read_box: Callable[[int, Box], HostArray] | None = None,
     ) -> "Snapshot":
         """Another state of this structure, on this one's devices, taken in a shard at a time.
 
-        `read` gives some rows of the leaf with an index. It is asked for all data once, in order.
+        `read` gives some rows of the leaf with an index. It is asked for all data once, in order,
+        unless a leaf spans processes: see `from_host`.
         """
         check_fit(leaves, origin, self.leaves(), "this worker's state")
         values = []
@@ -140,7 +143,7 @@ class Snapshot:
             if leaf.kind == "python":
                 value = python_value(leaf)
             else:
-                value = from_host(leaf, partial(read, index), like)
+                value = from_host(leaf, partial(read, index), like, read_box and partial(read_box, index))
             # An abstract leaf that has a sharding asks for devices, whatever kind was saved.
             asked = isinstance(like, jax.ShapeDtypeStruct) and like.sharding
             values.append(jax.device_put(value, asked) if asked and leaf.kind != "jax" else value)

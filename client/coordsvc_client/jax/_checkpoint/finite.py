@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from coordsvc_client.jax._arrays.leaves import HostArray, Leaf, python_value
-from coordsvc_client.jax._arrays.shards import slabs
+from coordsvc_client.jax._arrays.shards import own_slabs
 from coordsvc_client.jax._arrays.snapshot import Snapshot
 
 _ELEMENTS_AT_ONCE = 1 << 18
@@ -16,7 +16,7 @@ _ELEMENTS_AT_ONCE = 1 << 18
 
 def not_finite(state: Snapshot) -> list[str]:
     pairs: Iterable[tuple[Leaf, Any]] = zip(state.leaves(), state.values, strict=True)
-    return [leaf.name for leaf, value in pairs if not is_finite(leaf, slabs(value))]
+    return [leaf.name for leaf, value in pairs if not is_finite(leaf, own_slabs(value))]
 
 
 def is_finite(leaf: Leaf, pieces: Iterable[HostArray]) -> bool:

@@ -43,6 +43,18 @@ class Saver:
         self._writer = Writer(storage, timeout, executor, partial(_steps_of, self._followed))
         self._failures = 0
 
+    @property
+    def saved_step(self) -> int:
+        return self._policy.saved_step
+
+    def note_saved(self, step: int) -> None:
+        self._policy.on_saved(step)
+
+    async def check_shared(self) -> None:
+        """All of a group's processes call it together."""
+        is_new = not (await self._client.status(brief=True)).round
+        await self._executor.offload(partial(self._storage.check_shared, is_new))
+
     async def prepare(self, first: Snapshot) -> None:
         await self.resumer.begin_at(first)
         trial, deadline = None, self._executor.now() + self._timeout + _TIME_TO_REPORT
@@ -131,7 +143,7 @@ class Saver:
         return kept
 
     def _start(self, rnd: Round, name: str, writer: int, state: Snapshot) -> Future[bool]:
-        mine = writer == self._client.task_id
+        mine = writer + (self._client.group_rank or 0) == self._client.task_id
         write = self._writer.begin(state, self._policy.failed) if mine else None
         follow = partial(self._follow, rnd, name, writer, state.step, write)
         outcome = self._executor.start(f"following the checkpoint of step {state.step}", follow)

@@ -105,8 +105,8 @@ class Attempt:
             if self._voting:
                 self._raise_if_aborted()
                 raise InvalidRequest("a sum comes after step.commit(); commit after the last sum")
-            summands = Summands(tree, mean=mean)
             self._before_waiting()
+            summands = Summands(tree, mean=mean)
             work = partial(self._reduce, summands, mean, self._overtakers())
             try:
                 totals = await self._executor.offload(work)

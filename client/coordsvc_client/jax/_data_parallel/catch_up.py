@@ -10,7 +10,7 @@ from coordsvc_client.jax._data_parallel import effects as do
 from coordsvc_client.jax._data_parallel import events as on
 from coordsvc_client.jax._data_parallel.options import Options
 
-COPYING, CATCHING_UP = "copying", "catching up"
+COPYING, CATCHING_UP, COMPILING = "copying", "catching up", "compiling"
 
 _TRIES = 4
 _PAUSE = 0.25
@@ -48,6 +48,8 @@ class CatchUp:
         self.has_given_up = False
         """It takes the blocking copy, until it has been a member again."""
         self._me = task_id
+        self._only_compiles, self._has_rehearsed = options.layouts is not None, False
+        """A group does, and then takes the blocking copy."""
         self._silence = min(_SILENCE, options.step_timeout)
         self._pass: _Pass | None = None
         self._failures = self._turn = self._replays = 0
@@ -96,6 +98,9 @@ class CatchUp:
 
     def _on_survey(self, job: on.Surveyed, now: float) -> Answer:
         self._min_tasks, self._job_step = job.min_tasks, job.step
+        if job.is_training and self._only_compiles:
+            compiled, self._has_rehearsed = self._has_rehearsed, True
+            return () if compiled else (do.ReportJoining(COMPILING, job.step), do.Rehearse(job.step))
         if not job.is_training:
             return () if self.source is not None else self.unfollow()
         if self._pass is not None:
@@ -161,7 +166,8 @@ class CatchUp:
     def could_do_without_it(self, rnd: on.RoundBegan) -> bool:
         """The others would train on if it went back to catch up."""
         staying = set(rnd.sources) - set(rnd.preempted)
-        return not (self.has_given_up or rnd.cold) and len(staying) >= self._min_tasks
+        must_copy = self.has_given_up or self._only_compiles or rnd.cold
+        return not must_copy and len(staying) >= self._min_tasks
 
     def problem_in_round(
         self, event: on.Replayed | on.FeedIdle | on.FeedLost, now: float

@@ -36,6 +36,8 @@ _IDLE_AFTER = 0.25
 
 
 class DataPlane:
+    _attempt = Attempt
+
     def __init__(
         self,
         client: Client,
@@ -45,6 +47,7 @@ class DataPlane:
         executor: Executor,
         *,
         background: bool,
+        ring: Ring | None = None,
     ) -> None:
         self.state = state
         self.round: on.RoundBegan
@@ -54,7 +57,7 @@ class DataPlane:
         self._step_fn = step_fn
         self._executor = executor
         self._tracer = tracer_of(client)
-        self._ring = Ring()
+        self._ring = ring or Ring()
         self._feed = Feed(self._ring.traffic)
         self._follower: Follower | None = None
         self._sums: list[Sum] | None = None
@@ -121,7 +124,7 @@ class DataPlane:
 
         def take() -> on.Event:
             state = self._proposed[0] if self._proposed else self.state
-            return on.DigestsTaken(tuple(leaf_digests(state)), state.names())
+            return on.DigestsTaken(tuple(self._digests_of(state)), state.names())
 
         return await self._executor.offload(take)
 
@@ -153,7 +156,7 @@ class DataPlane:
     async def copy(self, provider: Endpoint, timeout: float, news: News) -> on.Event:
         limit = WaitLimit(timeout, news)
         try:
-            self.state = await self._executor.offload(partial(self._copy_from, provider, limit))
+            self.state = await self._executor.offload(partial(self._copy_from, provider, self.state, limit))
         except StepAborted as error:
             return on.CopyFailed(str(error))
         return on.Copied()
@@ -174,7 +177,7 @@ class DataPlane:
         self._ring.form(rnd.rank, len(rnd.members), outgoing, incoming)
         await self._trim_after_joins()
         limit, began = WaitLimit(timeout, news), self._executor.now()
-        attempt = Attempt(rnd, self._ring, limit, self._executor, self._tracer, vote)
+        attempt = self._attempt(rnd, self._ring, limit, self._executor, self._tracer, vote)
         attempt.sums = self._sums = [] if self._feed.begin_attempt(snapshot) else None
         attempt.may_break_off = self._must_compile_gradient
         self._proposed = await self._call_step_fn(attempt)
@@ -238,6 +241,12 @@ class DataPlane:
         behind = None if follower.has_ended else follower.latest - self.state.step
         return on.Replayed(behind, self._executor.now() - began)
 
+    def _digests_of(self, state: Snapshot) -> list[int]:
+        return leaf_digests(state)
+
+    async def _begin(self, attempt: Attempt) -> None:
+        attempt.limit.check()
+
     async def _compile_digests(self) -> None:
         if self._must_compile_digests:
             await self.take_digests()
@@ -245,7 +254,7 @@ class DataPlane:
     async def _call_step_fn(self, attempt: Attempt) -> tuple[Snapshot, list[Hook]] | None:
         """None if the attempt was given up."""
         try:
-            attempt.limit.check()
+            await self._begin(attempt)
             proposed = await self._propose(attempt)
         except (StepAborted, BaseExceptionGroup) as error:
             others = isinstance(error, BaseExceptionGroup) and error.split(StepAborted)[1]
@@ -283,13 +292,13 @@ class DataPlane:
         assert self._mesh is not None
         return self._mesh
 
-    def _copy_from(self, provider: Endpoint, limit: WaitLimit) -> Snapshot:
+    def _copy_from(self, provider: Endpoint, like: Snapshot, limit: WaitLimit) -> Snapshot:
         rnd, port = self.round, self._open_mesh.port
         with (
             self._tracer.waiting("copy"),
             closing(port.dial(provider, Purpose.COPY, rnd.number, limit)) as link,
         ):
-            return receive_state(link, rnd.step, self.state, limit)
+            return receive_state(link, rnd.step, like, limit)
 
     def _compare_with(self, provider: Endpoint, limit: WaitLimit) -> on.Event:
         port, number = self._open_mesh.port, self.round.number

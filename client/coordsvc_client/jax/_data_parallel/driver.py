@@ -122,19 +122,36 @@ class Driver:
                 await self._saver.save_alone(self._to_save())
 
     async def _train(self) -> None:
+        await self._prepare()
+        request = self._member.begin()
+        while not isinstance(request, do.Finish):
+            request = await self._tell(await self._outcome_of(request))
+        await self._finish()
+
+    async def _prepare(self) -> None:
         if self._saver:
             await self._saver.prepare(self._plane.state)
         await self._directory.publish(self._plane.listen(await self._directory.secret()))
         if self._emergency:
             self._emergency.start()
-        request = self._member.begin()
-        while not isinstance(request, do.Finish):
-            request = await self._tell(await self._outcome_of(request))
+
+    async def _finish(self) -> None:
         if self._saver:
             await self._saver.finish(self._to_save())
 
+    # A group's driver has its own of these three.
+
+    def _now(self) -> float:
+        return self._executor.now()
+
+    def _among_peers(self, tasks: tuple[int, ...]) -> tuple[int, ...]:
+        return tasks
+
+    def _as_seen(self, release: Release, *, is_vote: bool = False) -> Release:
+        return release
+
     async def _tell(self, event: on.Event) -> do.Request:
-        effects = self._member.handle(event, self._executor.now())
+        effects = self._member.handle(event, self._now())
         for order in effects[:-1]:
             await self._obey(order)
         return effects[-1]
@@ -293,23 +310,23 @@ class Driver:
                 case do.NextRound(steps):
                     return await self._next_round(steps)
                 case do.Vote():
-                    release = await self._vote(request)
+                    release = self._as_seen(await self._vote(request), is_vote=True)
                     return on.Voted(release, decode(Ballot, release))
                 case do.ExchangeCards(card, timeout):
                     address = self._plane.endpoint[1:]
                     payload = encode(replace(card, address=address)) if card else None
-                    release = await self._barrier("exchange_addresses", payload, timeout)
+                    release = self._as_seen(await self._barrier("exchange_addresses", payload, timeout))
                     cards = decode(Card, release)
                     for task_id, each in cards.items():
                         if each.address is not None:
                             self._directory.note(Endpoint(task_id, *each.address))
                     return on.CardsExchanged(release, cards)
                 case do.ExchangeReports(name, report, timeout):
-                    release = await self._barrier(name, encode(report), timeout)
+                    release = self._as_seen(await self._barrier(name, encode(report), timeout))
                     return on.ReportsExchanged(release, decode(LinkReport, release))
                 case do.ExchangeDigests(name, digests, timeout, aside):
                     meet = self._side_barrier if aside else self._barrier
-                    release = await meet(name, encode(digests), timeout)
+                    release = self._as_seen(await meet(name, encode(digests), timeout))
                     return on.DigestsExchanged(release, decode(StateReport, release))
         except Unsynced:
             return on.LeftOut()
@@ -335,12 +352,12 @@ class Driver:
         self._plane.round = on.RoundBegan(
             rnd.number,
             rnd.step,
-            rnd.members,
-            rnd.rank,
-            rnd.joined,
-            rnd.departed,
-            rnd.sources,
-            rnd.preempted,
+            self._among_peers(rnd.members),
+            rnd.rank // self._client.group_size,
+            self._among_peers(rnd.joined),
+            self._among_peers(rnd.departed),
+            self._among_peers(rnd.sources),
+            self._among_peers(rnd.preempted),
             self._claimed,
             await self._keys.read_stop() if asks else None,
         )

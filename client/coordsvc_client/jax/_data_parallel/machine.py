@@ -38,7 +38,8 @@ _PACE_INTERVAL = 2.0
 _LATE = 0.9
 _NO_STATE = -1
 _NOTHING_TO_START_FROM = (
-    "the job must start over, and this worker holds only a state that has diverged; restart it"
+    "the job must start over, and this worker holds only a state that has diverged, or of "
+    "which its group's processes have different steps; restart it"
 )
 _UNCOMPARED = (
     "every member has gone, so the job goes on from the state to which task {} had caught up, "
@@ -115,6 +116,9 @@ class Member:
 
     def is_final(self, step: int) -> bool:
         return _reaches(step, self._options.steps) or _reaches(step, self._stop)
+
+    def disown_state(self) -> None:
+        self.step = _NO_STATE
 
     def begin(self) -> do.Request:
         self._request = self._next_round()[-1]

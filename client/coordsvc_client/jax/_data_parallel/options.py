@@ -20,6 +20,8 @@ class Options:
     config: Any
     """As JSON gives it back."""
     join: Join = "blocking"
+    layouts: dict[str, str] | None = None
+    """In a group: where the shards of each leaf lie."""
 
     def shared(self) -> dict[str, Any]:
         """What every worker of a job must give alike, under the names that messages use."""
@@ -31,4 +33,5 @@ class Options:
             "verify_every": self.verify_every,
             "on_divergence": self.on_divergence,
             "config": self.config,
+            **({} if self.layouts is None else {"the state's sharding": self.layouts}),
         }

@@ -1,4 +1,4 @@
-"""`distributed`: the start and the end of `jax.distributed`, for a job's tasks."""
+"""`distributed`: the start and the end of `jax.distributed`, for a job's tasks or a group's."""
 
 import asyncio
 import concurrent.futures
@@ -25,6 +25,7 @@ from coordsvc_client._host.blocking import run_blocking
 from coordsvc_client._host.exits import is_normal_exit
 from coordsvc_client.jax._arguments import duration, or_none, own_host
 from coordsvc_client.jax._distributed.backend import backend_options
+from coordsvc_client.jax._distributed.group_meeting import GroupMeeting
 from coordsvc_client.jax._distributed.meeting import Meeting
 from coordsvc_client.jax._distributed.sigterm import SharedSigterm
 from coordsvc_client.jax._executor import resolved, spawn
@@ -48,6 +49,9 @@ def distributed(
     shutdown_timeout: float | None = 300,
 ) -> "Distributed":
     """Makes the job's tasks one JAX runtime, for the length of a block.
+
+    In a job with groups, each group is one. If one of its processes fails, restarts or is left
+    behind, the others then exit with status 75, so that the group restarts as one.
 
     Use `async with` for the client of `connect`, and `with` for that of `connect_sync`. `backend`
     is "gloo", or a list by device such as "cpu:gloo,cuda:nccl". `timeout` bounds the wait for the
@@ -77,7 +81,8 @@ class Distributed:
         self._timeout = timeout
         self._shutdown_timeout = shutdown_timeout
         self._held = ExitStack()
-        self._meeting: Meeting | None = None
+        self._rank: int = client.group_rank if client.group_size > 1 else client.task_id
+        self._meeting: Meeting | GroupMeeting | None = None
         self._start: Future[None] | None = None
 
     def __enter__(self) -> None:
@@ -104,13 +109,7 @@ class Distributed:
                 "jax.distributed is initialized already; leave its start and end to distributed()"
             )
         client = self._client
-        size = (await resolved(client.status())).num_tasks
-        if client.task_id >= size:
-            raise InvalidRequest(
-                f"jax.distributed cannot grow, and task {client.task_id} is beyond the job's "
-                f"num_tasks of {size}; raise that, or use train"
-            )
-        self._meeting, self._start = Meeting(client, size, self._sleep), None
+        (self._meeting, size), self._start = await self._new_meeting(), None
         try:
             for name, value in self._options.items():
                 if name in jax.config.values:
@@ -118,7 +117,7 @@ class Distributed:
                     jax.config.update(name, value)
             sigterm = SharedSigterm(lambda: client.preemption_notice is not None)
             self._held.callback(sigterm.close)
-            if client.task_id == 0:
+            if self._rank == 0:
                 address = self._reserve_address()
                 await self._meeting.invite(address, self._timeout)
             else:
@@ -128,6 +127,22 @@ class Distributed:
         except BaseException as error:
             await self._leave(error)
             raise
+
+    async def _new_meeting(self) -> tuple[Meeting | GroupMeeting, int]:
+        """And the number of processes."""
+        client = self._client
+        if client.group_size > 1:
+            inner = client._inner if self._blocking else client
+            meeting = GroupMeeting(inner, self._sleep, self._result)
+            self._held.callback(meeting.close)
+            return meeting, client.group_size
+        size = (await resolved(client.status())).num_tasks
+        if client.task_id >= size:
+            raise InvalidRequest(
+                f"jax.distributed cannot grow, and task {client.task_id} is beyond the job's "
+                f"num_tasks of {size}; raise that, or use train"
+            )
+        return Meeting(client, size, self._sleep), size
 
     def _reserve_address(self) -> str:
         host = own_host(self._client)
@@ -150,7 +165,7 @@ class Distributed:
         jax.distributed.initialize(
             address,
             size,
-            self._client.task_id,
+            self._rank,
             cluster_detection_method="deactivate",
             initialization_timeout=math.ceil(min(self._timeout, _A_YEAR)),
             coordinator_bind_address=address,  # JAX's default is every interface.
@@ -160,6 +175,8 @@ class Distributed:
     async def _leave(self, error: BaseException | None) -> None:
         """Logs what goes wrong, so that `error` is what the caller sees."""
         assert self._meeting is not None
+        if isinstance(self._meeting, GroupMeeting):
+            self._meeting.mates.leave(error)
         timeout = self._shutdown_timeout
         if not is_normal_exit(error):
             timeout = min(timeout, _AFTER_AN_ERROR)
@@ -171,12 +188,12 @@ class Distributed:
             finally:
                 await self._stop(max(deadline - time.monotonic(), _BRIEFLY), error)
             with suppress(CoordinationError, TimeoutError):
-                if self._client.task_id != 0:
+                if self._rank != 0:
                     await self._bounded(self._meeting.say_goodbye, _BRIEFLY)
                 if self._start is not None and is_normal_exit(error):
                     await self._bounded(self._meeting.share_any_notice, _BRIEFLY)
 
-    async def _see_off(self, meeting: Meeting, timeout: float) -> None:
+    async def _see_off(self, meeting: Meeting | GroupMeeting, timeout: float) -> None:
         """JAX aborts a process whose service goes away, so task 0 leaves last."""
         try:
             late = await self._bounded(lambda: meeting.see_off(timeout), timeout + _BRIEFLY)
@@ -195,7 +212,7 @@ class Distributed:
     async def _stop(self, timeout: float, error: BaseException | None) -> None:
         if (start := self._start) is None:
             return
-        if self._client.task_id == 0:
+        if self._rank == 0:
             timeout += _SERVICE_LINGERS
         try:
             await self._result(spawn("coordsvc-jax", lambda: _shut_down(start)), timeout)

@@ -22,7 +22,7 @@ _ANSWERS = "coordsvc.jax/distributed/answer/"
 _PREEMPTED = "coordsvc.jax/distributed/preempted"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 _REFUSED = b""
-_TOO_OLD = (
+TOO_OLD = (
     "another task has restarted since this process was last inside distributed(), and JAX's "
     "collectives cannot take it back; exit with a failure, to be restarted too"
 )
@@ -75,7 +75,7 @@ class Meeting:
             raise self._timeout(arrived, status, timeout) from None
         await resolved(kv.delete(key))
         if address == _REFUSED:
-            raise InvalidRequest(_TOO_OLD)
+            raise InvalidRequest(TOO_OLD)
         Meeting._held_before += 1
         return address.decode()
 
@@ -132,7 +132,7 @@ class Meeting:
             if ages[task_id] > youngest:
                 await resolved(self._client.kv.set(_ANSWERS + ticket, _REFUSED, overwrite=True))
         if self._age > youngest:
-            raise InvalidRequest(_TOO_OLD)
+            raise InvalidRequest(TOO_OLD)
         return {each: ticket for each, ticket in waiting.items() if ages[each] == youngest}
 
     async def _until_none(

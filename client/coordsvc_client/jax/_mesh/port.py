@@ -49,6 +49,7 @@ class Purpose(enum.IntEnum):
     PARAMETERS = 5
     FEED = 6
     DIGESTS = 7
+    MATES = 8
 
 
 class Endpoint(NamedTuple):

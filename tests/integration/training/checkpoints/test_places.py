@@ -117,16 +117,11 @@ jax.distributed.initialize(
 )
 jax.config.update("jax_transfer_guard", "disallow")
 import numpy as np
-import coordsvc_client
-from coordsvc_client.jax import Checkpoints, train_sync
+from coordsvc_client.jax import Checkpoints
 
 one = jax.device_put(np.ones(3, np.float32))
-step_fn = lambda state, _: {"w": state["w"] + one}
-checkpoints = Checkpoints(f"{home}/run", initial=f"{home}/initial")
-for steps in (3, 5) if rank else ():  # The first process takes no part, and must not be waited for.
-    with coordsvc_client.connect_sync(job=f"to {steps}") as client:
-        train_sync(client, {"w": one}, step_fn, steps, checkpoints=checkpoints)
-if rank:
+checkpoints = Checkpoints(f"{home}/run")
+if rank:  # The first process takes no part, and must not be waited for.
     state, step = checkpoints.restore({"w": one})
     print("result:", jax.device_get(state["w"]), step, checkpoints.export(f"{home}/export"))
 input()
@@ -134,17 +129,15 @@ input()
 
 
 @pytest.mark.slow
-def test_a_process_of_jax_distributed_saves_and_restores_alone(tmp_path, python, shared):
-    save(first := Checkpoints(tmp_path / "first"), 1, {"w": jnp.full(3, 10, "float32")})
-    first.export(tmp_path / "initial")
+def test_a_process_of_jax_distributed_restores_and_exports_alone(tmp_path, python):
+    save(Checkpoints(tmp_path / "run"), 5, {"w": jnp.full(3, 14, "float32")})
     with socket.create_server(("127.0.0.1", 0)) as spare:
         service = f"127.0.0.1:{spare.getsockname()[1]}"
     processes = [
-        python("-c", UNDER_JAX_DISTRIBUTED, rank, service, tmp_path, **shared.variables())
+        python("-c", UNDER_JAX_DISTRIBUTED, rank, service, tmp_path)
         for rank in (0, 1)
     ]
     processes[1].expect(r"result: \[14. 14. 14.\] 5 5")
-    assert Checkpoints(tmp_path / "run").all_steps() == [3, 5]
 
 
 def test_a_scheme_may_have_any_case(local):

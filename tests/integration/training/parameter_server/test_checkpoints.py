@@ -142,7 +142,7 @@ async def test_servers_that_do_not_share_the_directory_are_told_before_any_step(
     for task in [
         tasks.start(x, params, print, 1, checkpoints=places[x], **options) for x in range(3)
     ]:
-        with pytest.raises(CheckpointError, match="the servers do not all see the same"):
+        with pytest.raises(CheckpointError, match="that save together do not all see the same"):
             await task
 
 

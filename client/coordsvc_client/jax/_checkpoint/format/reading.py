@@ -5,19 +5,22 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
 
 from coordsvc_client import InvalidRequest
 from coordsvc_client.jax._arrays.leaves import HostArray, Leaf, empty
-from coordsvc_client.jax._arrays.shards import row_count
+from coordsvc_client.jax._arrays.shards import box_in_rows, row_count
 from coordsvc_client.jax._arrays.snapshot import Snapshot
+from coordsvc_client.jax._arrays.spanning import Box, spans
 from coordsvc_client.jax._checkpoint.finite import is_finite
 from coordsvc_client.jax._checkpoint.folders import Folder, LocalFolder, for_each, overlapped
 from coordsvc_client.jax._checkpoint.format import first_release, zarr
+from coordsvc_client.jax._checkpoint.format.boxes import read_box
 from coordsvc_client.jax._checkpoint.format.manifest import ARRAYS, MANIFEST, Manifest, checksum
-from coordsvc_client.jax._checkpoint.format.writing import stored_form, stored_rows
+from coordsvc_client.jax._checkpoint.format.writing import ORBAX_DTYPES, stored_form, stored_rows
 from coordsvc_client.jax._errors import Damaged, Incomplete, describe
 
 RowReader = Callable[[int, range], HostArray]
@@ -48,8 +51,16 @@ class Copy:
         step, leaves = self.manifest.step, self.manifest.leaves
         origin = f"the checkpoint of step {step}"
         indices = _part(leaves, like.names(), origin) if in_part else range(len(leaves))
+        chosen = [leaves[index] for index in indices]
+        if self.manifest.chunks is not None and any(map(spans, like.values)):
+            return like.replaced(
+                step,
+                chosen,
+                origin,
+                lambda at, rows: self.read_rows(indices[at], rows),
+                lambda at, box: self._read_box(indices[at], box),
+            )
         with self.reader(indices) as read:
-            chosen = [leaves[index] for index in indices]
             return like.replaced(step, chosen, origin, lambda at, rows: read(indices[at], rows))
 
     def not_finite(self) -> set[str]:
@@ -86,6 +97,15 @@ class Copy:
 
         with _read_errors():
             return self._rows(read_stored, index, rows)
+
+    def _read_box(self, index: int, box: Box) -> HostArray:
+        manifest, leaf = self.manifest, self.manifest.leaves[index]
+        if leaf.dtype not in ORBAX_DTYPES:
+            return box_in_rows(leaf, partial(self.read_rows, index), box)
+        assert manifest.chunks is not None
+        name = f"{ARRAYS}/{manifest.arrays[index]}"
+        with _read_errors():
+            return read_box(name, leaf, manifest.chunks[index], box, self.read_file)
 
     def _start_reading(self, indices: Sequence[int], stack: ExitStack) -> RowReader:
         if self.manifest.chunks is None:

@@ -24,14 +24,14 @@ STEP_METADATA = "_CHECKPOINT_METADATA"
 COMMIT_MARK = "commit_success.txt"
 HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
 
-_CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 4 << 20
 
 
 def chunk_shape(shape: Shape, itemsize: int) -> Shape:
     """Each chunk is contiguous in the array, and they are of about one size."""
     for axis, length in enumerate(shape):
-        if (inner := math.prod(shape[axis + 1 :]) * itemsize) <= _CHUNK_BYTES:
-            count = math.ceil(length / (_CHUNK_BYTES // max(inner, 1)))
+        if (inner := math.prod(shape[axis + 1 :]) * itemsize) <= CHUNK_BYTES:
+            count = math.ceil(length / (CHUNK_BYTES // max(inner, 1)))
             sizes = (*[1] * axis, math.ceil(length / max(count, 1)), *shape[axis + 1 :])
             return tuple(max(1, each) for each in sizes)
     return ()
@@ -49,7 +49,11 @@ def chunks_of(
             slice(number * size, min((number + 1) * size, length))
             for number, size, length in zip(numbers, chunk, shape, strict=True)
         )
-        yield ".".join([f"{name}/c", *map(str, numbers)]), place
+        yield chunk_file(name, numbers), place
+
+
+def chunk_file(name: str, numbers: Sequence[int]) -> str:
+    return ".".join([f"{name}/c", *map(str, numbers)])
 
 
 def array_files(name: str, array: HostArray) -> Iterator[File]:

@@ -94,7 +94,7 @@ class JointWriting:
             except Damaged as error:
                 if time.monotonic() > deadline:
                     raise CheckpointError(
-                        f"the servers do not all see the same {str(self._directory.root)!r}: "
+                        f"the processes that save together do not all see the same {str(self._directory.root)!r}: "
                         f"{error}; give a directory or a URL that they share, or the four functions"
                     ) from None
             time.sleep(0.2)

@@ -79,6 +79,9 @@ class Storage:
             "name a directory that this worker may write, list and read"
         )
 
+    def check_shared(self, job_is_new: bool) -> None:
+        """Raises unless all that write a checkpoint together see one directory. Here that is one."""
+
     def steps(self) -> set[int]:
         """They may turn out to be incomplete."""
         return self._finder.steps()

@@ -1,0 +1,1 @@
+"""`train` for a member that is a group of processes."""
