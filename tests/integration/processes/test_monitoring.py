@@ -166,6 +166,22 @@ async def test_the_page_shows_who_waits_and_who_is_slow_and_users_text_stays_tex
     assert {fetch(coordinator, f"/{each.removeprefix('./')}")[0] for each in page.links} == {200}
 
 
+async def test_the_page_shows_a_join_in_the_background(coordinator):
+    job = {"job": "job", "num_tasks": 1, "max_tasks": 2}
+    async with (
+        connect(coordinator.address, task_id=0, **job) as member,
+        connect(coordinator.address, task_id=1, **job) as joiner,
+    ):
+        await member.begin_loop(step=7)
+        for step in (4, float("nan"), float("inf"), -1):  # Only a step counts.
+            joiner.report({f"coordsvc.joining/{HOSTILE}": step})
+        while not (await joiner.status()).tasks[1].joining:
+            pass
+        page = Page(fetch(coordinator, "/")[1])
+    assert f"unsynced {SHOWN}, 3 steps behind" in page.rows[2]
+    assert "img" not in page.tags
+
+
 def test_bad_and_idle_requests_harm_nobody(coordinator):
     def connection():
         return socket.create_connection(("127.0.0.1", coordinator.http_port), PATIENCE)
