@@ -39,8 +39,8 @@ def main(directory: Path, lighthouse: str, task: str, tuned: str = "") -> None:
         state = jax.tree.unflatten(jax.tree.structure(state), arrays)
 
     store = torch.distributed.TCPStore(_LOOPBACK, 0, is_master=True, wait_for_workers=False)
-    # A survivor whose neighbours both live may wait in Gloo until this has passed.
-    group = torchft.ProcessGroupGloo(timedelta(seconds=5)) if tuned else torchft.ProcessGroupGloo()
+    # A survivor may wait in Gloo until this has passed, and the default outlasts two kills.
+    group = torchft.ProcessGroupGloo(timedelta(seconds=5 if tuned else 10))
     manager = torchft.Manager(
         group,
         load_state_dict,

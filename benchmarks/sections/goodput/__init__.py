@@ -53,10 +53,11 @@ _CONTENDERS = (
         "at the moment of the kill, with no time to detect or schedule.",
     ),
     _Contender(
-        "torchft, at its defaults",
+        "torchft",
         partial(jobs.torchft, tuned=False),
         1,
         TORCHFT.name,
+        "At its defaults, but for Gloo's timeout, which is 10 s in place of 60.",
     ),
     _Contender(
         "torchft, tuned",
