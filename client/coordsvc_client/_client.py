@@ -56,6 +56,23 @@ class ClientBase:
         return welcome.incarnation
 
     @property
+    def group_size(self) -> int:
+        """How many tasks make a group. For an observer, the job's when it connected."""
+        welcome = self._caller.session.welcome
+        assert welcome is not None
+        return welcome.group_size
+
+    @property
+    def group(self) -> int | None:
+        """The number of this task's group, from 0. None for an observer."""
+        return None if self.task_id is None else self.task_id // self.group_size
+
+    @property
+    def group_rank(self) -> int | None:
+        """This task's position in its group, from 0. None for an observer."""
+        return None if self.task_id is None else self.task_id % self.group_size
+
+    @property
     def local_host(self) -> str:
         """This machine's IP address on its route to the coordinator: one to offer to peers."""
         return self._caller.session.local_host
@@ -180,7 +197,7 @@ class Client(ClientBase):
     async def status(self, *, brief: bool = False) -> JobStatus:
         """What `coordsvc status` shows for this job.
 
-        A `brief` one has the job's own fields, and in `tasks` only this task, without history.
+        A `brief` one has the job's own fields, and in `tasks` only this group, without history.
         It costs the coordinator the same however large the job is.
         """
         with arguments.checked:

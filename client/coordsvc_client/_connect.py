@@ -152,6 +152,7 @@ def connect(
     num_tasks: int | None = None,
     min_tasks: int | None = None,
     max_tasks: int | None = None,
+    group_size: int | None = None,
     observer: bool = False,
     recoverable: bool = True,
     metadata: bytes = b"",
@@ -165,6 +166,8 @@ def connect(
     What is left out comes from the COORDSVC_* variables, then from Slurm, Open MPI, Kubernetes or
     torchrun. `connect_timeout` bounds the first connection and each outage. Leaving the block by
     an exception fails this task; leaving it normally means that the task is done.
+
+    With a `group_size`, each run of so many task ids is admitted, and drops out, as one.
     """
     environment = Environment(os.environ)
     with arguments.checked:
@@ -174,6 +177,7 @@ def connect(
             arguments.optional_integer(num_tasks, "num_tasks"),
             arguments.optional_integer(min_tasks, "min_tasks"),
             arguments.optional_integer(max_tasks, "max_tasks"),
+            arguments.optional_integer(group_size, "group_size"),
         )
         identity = identify(given, environment, observer=observer)
         assert identity.job is not None
@@ -187,6 +191,7 @@ def connect(
             unrecoverable=not recoverable,
             metadata=arguments.data(metadata, "metadata"),
             launch_id=environment.text("COORDSVC_LAUNCH_ID") or "",
+            group_size=1 if identity.group_size is None else identity.group_size,
         )
         settings = _Settings(
             environment.addresses(address),

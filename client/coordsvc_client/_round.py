@@ -37,7 +37,7 @@ class RoundState:
 
     @property
     def sources(self) -> TaskSet:
-        return self.membership.sources(self.news)
+        return self.membership.sources(self.news, self.caller.session.hello.group_size)
 
     def check_not_ended(self, what: str) -> None:
         if self.ended:

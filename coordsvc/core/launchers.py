@@ -58,13 +58,7 @@ def report_exit(job: Job, command: admin.ReportExitRequest) -> admin.ExitOutcome
 def _absences(job: Job, tasks: TaskSet, now: float) -> dict[int, admin.Absence]:
     clients, absences = job.roster.clients, {}
     for task_id in tasks if len(tasks) < len(clients) else filter(tasks.__contains__, clients):
-        if (client := clients.get(task_id)) is None:
-            continue
-        if client.presence in (Presence.FAILED, Presence.LOST):
-            kind = client.presence.value
-        elif client.presence is Presence.PRESENT and client.excluded and not client.joining:
-            kind = "excluded"
-        else:
-            continue
-        absences[task_id] = admin.Absence(kind, client.launch_id, now - client.absent_since)
+        if (client := clients.get(task_id)) is not None and (absence := client.absence):
+            kind = "deserted" if client.deserted else absence
+            absences[task_id] = admin.Absence(kind, client.launch_id, now - client.absent_since)
     return absences

@@ -40,15 +40,17 @@ def job_summary(job: Job) -> JobStatus:
         round=roster.round.number,
         step=roster.round.step if roster.round.number else None,
         synced=len(roster.synced),
+        group_size=roster.sizes.group_size,
     )
 
 
 def brief_status(job: Job, caller: Client) -> JobStatus:
-    """The summary, and the caller's own entry."""
+    """The summary, and the entries of the caller's group."""
     if caller.is_observer:
         return job_summary(job)
-    own = replace(_client_status(job, caller, None), history=())
-    return replace(job_summary(job), tasks={caller.id: own})
+    group = sorted([caller, *job.roster.mates(caller)], key=lambda client: client.id)
+    tasks = {each.id: replace(_client_status(job, each, None), history=()) for each in group}
+    return replace(job_summary(job), tasks=tasks)
 
 
 def job_status(job: Job) -> JobStatus:

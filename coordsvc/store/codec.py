@@ -1,5 +1,6 @@
 """Records as bytes. `store.proto` fixes the format, so the core's classes are free to change."""
 
+from dataclasses import asdict
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -33,7 +34,7 @@ _PLAIN = {
     "client": (
         *("id", "incarnation", "nonce", "recoverable", "metadata", "launch_id", "last_error"),
         *("synced_since", "admitting_call", "unsynced_because", "notified"),
-        *("listed_as_preempted", "void_before", "excluded"),
+        *("listed_as_preempted", "void_before", "excluded", "deserted"),
     ),
     "answer": ("id", "void_if_lost"),
     "key": ("key", "value"),
@@ -73,7 +74,7 @@ def decode(data: bytes) -> r.Record:
 def _pack(record: r.Record) -> dict[str, Any]:
     match record:
         case r.JobRecord(sizes=sizes):
-            return {name: getattr(sizes, name) for name in ("num_tasks", "min_tasks", "max_tasks")}
+            return asdict(sizes) | {"group_size": sizes.group_size if sizes.group_size > 1 else 0}
         case r.RoundRecord():
             return {"members": record.members.bounds}
         case r.ClientRecord(setups_passed=passed):
@@ -107,7 +108,8 @@ def _pack(record: r.Record) -> dict[str, Any]:
 def _unpack(message: Any) -> dict[str, Any]:
     match message:
         case store_pb2.Job():
-            return {"sizes": r.Sizes(message.num_tasks, message.min_tasks, message.max_tasks)}
+            tasks = (message.num_tasks, message.min_tasks, message.max_tasks)
+            return {"sizes": r.Sizes(*tasks, message.group_size or 1)}
         case store_pb2.Round():
             return {"members": TaskSet(tuple(message.members))}
         case store_pb2.Client():

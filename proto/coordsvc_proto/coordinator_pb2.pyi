@@ -118,7 +118,7 @@ class ServerFrame(_message.Message):
     def __init__(self, slots: _Optional[_Iterable[int]] = ..., call_ids: _Optional[_Iterable[int]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., round_started: _Optional[_Union[RoundStarted, _Mapping]] = ..., step_stale: _Optional[_Union[StepStale, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., survivors: _Optional[_Union[Survivors, _Mapping]] = ..., key_values: _Optional[_Union[KeyValues, _Mapping]] = ..., job_status: _Optional[_Union[JobStatus, _Mapping]] = ..., mark: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("job", "task_id", "nonce", "attempt", "job_uid", "open_calls", "num_tasks", "min_tasks", "max_tasks", "unrecoverable", "metadata", "launch_id", "mark")
+    __slots__ = ("job", "task_id", "nonce", "attempt", "job_uid", "open_calls", "num_tasks", "min_tasks", "max_tasks", "unrecoverable", "metadata", "launch_id", "mark", "group_size")
     JOB_FIELD_NUMBER: _ClassVar[int]
     TASK_ID_FIELD_NUMBER: _ClassVar[int]
     NONCE_FIELD_NUMBER: _ClassVar[int]
@@ -132,6 +132,7 @@ class Hello(_message.Message):
     METADATA_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_ID_FIELD_NUMBER: _ClassVar[int]
     MARK_FIELD_NUMBER: _ClassVar[int]
+    GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
     job: str
     task_id: int
     nonce: bytes
@@ -145,19 +146,22 @@ class Hello(_message.Message):
     metadata: bytes
     launch_id: str
     mark: bytes
-    def __init__(self, job: _Optional[str] = ..., task_id: _Optional[int] = ..., nonce: _Optional[bytes] = ..., attempt: _Optional[int] = ..., job_uid: _Optional[str] = ..., open_calls: _Optional[_Iterable[int]] = ..., num_tasks: _Optional[int] = ..., min_tasks: _Optional[int] = ..., max_tasks: _Optional[int] = ..., unrecoverable: bool = ..., metadata: _Optional[bytes] = ..., launch_id: _Optional[str] = ..., mark: _Optional[bytes] = ...) -> None: ...
+    group_size: int
+    def __init__(self, job: _Optional[str] = ..., task_id: _Optional[int] = ..., nonce: _Optional[bytes] = ..., attempt: _Optional[int] = ..., job_uid: _Optional[str] = ..., open_calls: _Optional[_Iterable[int]] = ..., num_tasks: _Optional[int] = ..., min_tasks: _Optional[int] = ..., max_tasks: _Optional[int] = ..., unrecoverable: bool = ..., metadata: _Optional[bytes] = ..., launch_id: _Optional[str] = ..., mark: _Optional[bytes] = ..., group_size: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("job_uid", "incarnation", "revision", "relayed")
+    __slots__ = ("job_uid", "incarnation", "revision", "relayed", "group_size")
     JOB_UID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     RELAYED_FIELD_NUMBER: _ClassVar[int]
+    GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
     job_uid: str
     incarnation: int
     revision: int
     relayed: Relayed
-    def __init__(self, job_uid: _Optional[str] = ..., incarnation: _Optional[int] = ..., revision: _Optional[int] = ..., relayed: _Optional[_Union[Relayed, _Mapping]] = ...) -> None: ...
+    group_size: int
+    def __init__(self, job_uid: _Optional[str] = ..., incarnation: _Optional[int] = ..., revision: _Optional[int] = ..., relayed: _Optional[_Union[Relayed, _Mapping]] = ..., group_size: _Optional[int] = ...) -> None: ...
 
 class Relayed(_message.Message):
     __slots__ = ("host", "encrypted", "heartbeat_timeout")
@@ -503,7 +507,7 @@ class GetStatus(_message.Message):
     def __init__(self, brief: bool = ...) -> None: ...
 
 class JobStatus(_message.Message):
-    __slots__ = ("name", "state", "reason", "num_tasks", "min_tasks", "max_tasks", "round", "step", "synced", "tasks", "observers", "waits", "metrics")
+    __slots__ = ("name", "state", "reason", "num_tasks", "min_tasks", "max_tasks", "round", "step", "synced", "group_size", "tasks", "observers", "waits", "metrics")
     class TasksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -527,6 +531,7 @@ class JobStatus(_message.Message):
     ROUND_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     SYNCED_FIELD_NUMBER: _ClassVar[int]
+    GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
     TASKS_FIELD_NUMBER: _ClassVar[int]
     OBSERVERS_FIELD_NUMBER: _ClassVar[int]
     WAITS_FIELD_NUMBER: _ClassVar[int]
@@ -540,11 +545,12 @@ class JobStatus(_message.Message):
     round: int
     step: int
     synced: int
+    group_size: int
     tasks: _containers.MessageMap[int, TaskStatus]
     observers: _containers.RepeatedCompositeFieldContainer[TaskStatus]
     waits: _containers.RepeatedScalarFieldContainer[str]
     metrics: _containers.MessageMap[str, MetricSummary]
-    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., num_tasks: _Optional[int] = ..., min_tasks: _Optional[int] = ..., max_tasks: _Optional[int] = ..., round: _Optional[int] = ..., step: _Optional[int] = ..., synced: _Optional[int] = ..., tasks: _Optional[_Mapping[int, TaskStatus]] = ..., observers: _Optional[_Iterable[_Union[TaskStatus, _Mapping]]] = ..., waits: _Optional[_Iterable[str]] = ..., metrics: _Optional[_Mapping[str, MetricSummary]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., num_tasks: _Optional[int] = ..., min_tasks: _Optional[int] = ..., max_tasks: _Optional[int] = ..., round: _Optional[int] = ..., step: _Optional[int] = ..., synced: _Optional[int] = ..., group_size: _Optional[int] = ..., tasks: _Optional[_Mapping[int, TaskStatus]] = ..., observers: _Optional[_Iterable[_Union[TaskStatus, _Mapping]]] = ..., waits: _Optional[_Iterable[str]] = ..., metrics: _Optional[_Mapping[str, MetricSummary]] = ...) -> None: ...
 
 class TaskStatus(_message.Message):
     __slots__ = ("state", "incarnation", "reconnecting", "has_preemption_notice", "waiting_at", "waiting_seconds", "last_error", "step", "metrics", "history", "holding_up", "lateness_seconds", "role", "joining", "steps_behind")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 
 from coordsvc_proto import messages as m
-from coordsvc_proto.taskset import TaskSet
+from coordsvc_proto.taskset import TaskSet, group_of
 from coordsvc_proto.value import value
 
 
@@ -69,9 +69,9 @@ class Membership:
         metadata |= dict.fromkeys(news.joined, b"") | news.metadata
         return Membership(tasks, ids, ids.index(task_id), MappingProxyType(metadata))
 
-    def sources(self, news: m.RoundStarted) -> TaskSet:
+    def sources(self, news: m.RoundStarted, group_size: int) -> TaskSet:
         if news.sole_source is not None:
-            return TaskSet.of([news.sole_source])
+            return TaskSet.of(group_of(news.sole_source, group_size))
         return self.tasks - news.joined
 
     def release(self, released: m.Released, tasks: TaskSet | None) -> Release:

@@ -262,6 +262,7 @@ class Hello:
     metadata: bytes = b""
     launch_id: str = ""
     mark: bytes = b""
+    group_size: int = 1
 
     def __post_init__(self) -> None:
         checks.name(self.job, "the job's name")
@@ -272,6 +273,7 @@ class Hello:
         checks.count(self.num_tasks, "num_tasks", "MAX_TASKS", lowest=1)
         checks.count(self.min_tasks, "min_tasks", "MAX_TASKS", lowest=1)
         checks.count(self.max_tasks, "max_tasks", "MAX_TASKS", lowest=1)
+        checks.count(self.group_size, "group_size", "MAX_TASKS", lowest=1)
         remedy = "store the data under a key"
         checks.within("MAX_METADATA_BYTES", len(self.metadata), "metadata's size in bytes", remedy)
         checks.text(self.launch_id, "launch_id")
@@ -375,6 +377,7 @@ class Welcome:
     incarnation: int
     revision: int = REVISION
     relayed: Relayed | None = None
+    group_size: int = 1
 
 
 @value

@@ -84,3 +84,5 @@ class JobStatus:
     waits: tuple[str, ...] = ()
     """A line for each barrier, saying whom it waits for."""
     metrics: dict[str, MetricSummary] = field(default_factory=dict)
+    group_size: int = 1
+    """Task `id` is in group `id // group_size`."""

@@ -30,7 +30,7 @@ class Record(_message.Message):
     def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., client: _Optional[_Union[Client, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., key: _Optional[_Union[Key, _Mapping]] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., side_arrival: _Optional[_Union[SideArrival, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., told: _Optional[_Union[Told, _Mapping]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("uid", "num_tasks", "min_tasks", "max_tasks", "observers_seen", "finished", "failure")
+    __slots__ = ("uid", "num_tasks", "min_tasks", "max_tasks", "observers_seen", "finished", "failure", "group_size")
     UID_FIELD_NUMBER: _ClassVar[int]
     NUM_TASKS_FIELD_NUMBER: _ClassVar[int]
     MIN_TASKS_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +38,7 @@ class Job(_message.Message):
     OBSERVERS_SEEN_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
     uid: str
     num_tasks: int
     min_tasks: int
@@ -45,7 +46,8 @@ class Job(_message.Message):
     observers_seen: int
     finished: bool
     failure: str
-    def __init__(self, uid: _Optional[str] = ..., num_tasks: _Optional[int] = ..., min_tasks: _Optional[int] = ..., max_tasks: _Optional[int] = ..., observers_seen: _Optional[int] = ..., finished: bool = ..., failure: _Optional[str] = ...) -> None: ...
+    group_size: int
+    def __init__(self, uid: _Optional[str] = ..., num_tasks: _Optional[int] = ..., min_tasks: _Optional[int] = ..., max_tasks: _Optional[int] = ..., observers_seen: _Optional[int] = ..., finished: bool = ..., failure: _Optional[str] = ..., group_size: _Optional[int] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("instance", "first", "last")
@@ -72,7 +74,7 @@ class Round(_message.Message):
     def __init__(self, number: _Optional[int] = ..., step: _Optional[int] = ..., highest_step: _Optional[int] = ..., members: _Optional[_Iterable[int]] = ..., member_done: bool = ...) -> None: ...
 
 class Client(_message.Message):
-    __slots__ = ("id", "incarnation", "nonce", "recoverable", "metadata", "launch_id", "replaced_nonces", "last_error", "presence", "synced_since", "admitting_call", "unsynced_because", "notified", "listed_as_preempted", "setups_passed", "void_before", "excluded")
+    __slots__ = ("id", "incarnation", "nonce", "recoverable", "metadata", "launch_id", "replaced_nonces", "last_error", "presence", "synced_since", "admitting_call", "unsynced_because", "notified", "listed_as_preempted", "setups_passed", "void_before", "excluded", "deserted")
     ID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     NONCE_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +92,7 @@ class Client(_message.Message):
     SETUPS_PASSED_FIELD_NUMBER: _ClassVar[int]
     VOID_BEFORE_FIELD_NUMBER: _ClassVar[int]
     EXCLUDED_FIELD_NUMBER: _ClassVar[int]
+    DESERTED_FIELD_NUMBER: _ClassVar[int]
     id: int
     incarnation: int
     nonce: bytes
@@ -107,7 +110,8 @@ class Client(_message.Message):
     setups_passed: bytes
     void_before: int
     excluded: bool
-    def __init__(self, id: _Optional[int] = ..., incarnation: _Optional[int] = ..., nonce: _Optional[bytes] = ..., recoverable: bool = ..., metadata: _Optional[bytes] = ..., launch_id: _Optional[str] = ..., replaced_nonces: _Optional[_Iterable[bytes]] = ..., last_error: _Optional[str] = ..., presence: _Optional[str] = ..., synced_since: _Optional[int] = ..., admitting_call: _Optional[int] = ..., unsynced_because: _Optional[str] = ..., notified: bool = ..., listed_as_preempted: bool = ..., setups_passed: _Optional[bytes] = ..., void_before: _Optional[int] = ..., excluded: bool = ...) -> None: ...
+    deserted: bool
+    def __init__(self, id: _Optional[int] = ..., incarnation: _Optional[int] = ..., nonce: _Optional[bytes] = ..., recoverable: bool = ..., metadata: _Optional[bytes] = ..., launch_id: _Optional[str] = ..., replaced_nonces: _Optional[_Iterable[bytes]] = ..., last_error: _Optional[str] = ..., presence: _Optional[str] = ..., synced_since: _Optional[int] = ..., admitting_call: _Optional[int] = ..., unsynced_because: _Optional[str] = ..., notified: bool = ..., listed_as_preempted: bool = ..., setups_passed: _Optional[bytes] = ..., void_before: _Optional[int] = ..., excluded: bool = ..., deserted: bool = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("id", "answer", "void_if_lost", "client_ids", "incarnations", "call_ids")

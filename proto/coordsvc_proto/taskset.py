@@ -76,3 +76,9 @@ class TaskSet:
 
 
 NO_TASKS = TaskSet()
+
+
+def group_of(task_id: int, group_size: int) -> range:
+    """The ids of that task's group, its own included."""
+    first = task_id - task_id % group_size
+    return range(first, first + group_size)

@@ -1,7 +1,7 @@
 """Converts between the plain values and protobuf, by matching names and following type hints."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import MISSING, fields, is_dataclass, replace
 from enum import IntEnum
 from functools import cache, partial
 from types import NoneType, UnionType
@@ -247,6 +247,8 @@ def _reading(kind: Any) -> _Reading:
             reading.readers[descriptors[name]] = (index, convert)
             if get_origin(field.type) is dict:
                 reading.fillers.append((index, dict))
+            elif descriptors[name].has_presence and field.default is not MISSING:
+                default = field.default  # Such as a size of 1, from a release that has no groups.
             elif not isinstance(field.type, UnionType):
                 default = convert(getattr(empty, name)) if convert else getattr(empty, name)
         reading.defaults.append(default)

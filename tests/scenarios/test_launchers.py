@@ -39,6 +39,7 @@ def test_an_excluded_task_is_absent_until_its_program_calls(story, restarts):
     a.barrier("end_loop", timeout=5, on_timeout="exclude")
     story.wait(5)
     b.drop_out()
+    b.status(brief=True)
     if restarts:
         story.restart_coordinator()
         story.wait(5)
@@ -46,6 +47,14 @@ def test_an_excluded_task_is_absent_until_its_program_calls(story, restarts):
     b.kv.list("")
     if restarts:
         story.restart_coordinator()
+    assert absences(story) == {}
+
+
+def test_a_task_that_was_excluded_at_begin_loop_is_not_absent_once_it_is_admitted(story):
+    a, b = story.running(2)
+    b.begin_loop()
+    story.exclude(b)
+    assert story.next_round(a).joined == (1,)
     assert absences(story) == {}
 
 

@@ -38,8 +38,15 @@ def test_arguments_win_even_over_broken_variables():
     assert identify(given, broken, observer=False) == given
 
 
+def test_the_group_size_comes_from_the_argument_or_the_variable():
+    environment = Environment(OURS | {"COORDSVC_GROUP_SIZE": "3"})
+    assert identify(Identity(), environment, observer=False).group_size == 3
+    assert identify(Identity(group_size=2), environment, observer=False).group_size == 2
+
+
 def test_an_observer_takes_only_the_job():
-    assert identify(Identity(), Environment(OURS), observer=True) == Identity("ours")
+    environment = Environment(OURS | {"COORDSVC_GROUP_SIZE": "3"})
+    assert identify(Identity(), environment, observer=True) == Identity("ours")
 
 
 @pytest.mark.parametrize(
@@ -58,6 +65,9 @@ def test_an_observer_takes_only_the_job():
         (OURS, {"observer": True, "task_id": 0}, "an observer has no task id"),
         (OURS, {"task_id": "0"}, "task_id must be an integer"),
         (OURS, {"task_id": -1}, "from 0 up"),
+        (OURS, {"group_size": 0}, "group_size is 0; give 1 or more"),
+        (OURS, {"group_size": 2.0}, "group_size must be an integer"),
+        (OURS | {"COORDSVC_GROUP_SIZE": "two"}, {}, "COORDSVC_GROUP_SIZE is 'two'"),
         (OURS, {"job": 5}, "must be a str"),
         (OURS, {"preemption_signal": "SIGNOPE"}, "is no signal"),
         (OURS, {"preemption_signal": 9}, "SIGKILL cannot be handled"),

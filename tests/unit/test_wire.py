@@ -101,6 +101,16 @@ def test_an_error_code_from_a_newer_release_keeps_its_message():
     assert wire.parse(messages.Error, data) == messages.Error(messages.ErrorCode.UNKNOWN, "news")
 
 
+@pytest.mark.parametrize("name", ["Hello", "Welcome", "JobStatus"])
+def test_a_group_size_of_one_is_not_sent_and_is_what_an_earlier_release_means(name):
+    fields = {"job": "a", "nonce": bytes(16)} if name == "Hello" else {}
+    data = getattr(coordinator_pb2, name)(**fields).SerializeToString()
+    plain = wire.parse(PLAIN[name], data)
+    assert (plain.group_size, wire.serialize(plain)) == (1, data)
+    grouped = dataclasses.replace(plain, group_size=4)
+    assert wire.parse(PLAIN[name], wire.serialize(grouped)) == grouped
+
+
 def scramble(message, chance):
     """Fills a message from small pools of values, so that the calls meet each other."""
     pools = {
@@ -124,7 +134,7 @@ def scramble(message, chance):
             setattr(message, field.name, chance.choice(pools.get(field.type, [0, 1, 1, 2, 3])))
 
 
-def random_frame(chance, slot):
+def random_frame(chance, slot, groups):
     frame = coordinator_pb2.ClientFrame(slot=slot)
     if chance.random() < 0.15:
         hello, size = frame.hello, chance.choice([2, 3, 3, 3])
@@ -132,6 +142,8 @@ def random_frame(chance, slot):
         hello.attempt, hello.unrecoverable = chance.randrange(1000), chance.random() < 0.01
         if chance.random() < 0.9:
             hello.task_id, hello.num_tasks = slot % 3, size
+            if groups:
+                hello.task_id, hello.num_tasks, hello.max_tasks, hello.group_size = slot, 2, 4, 2
         return frame
     names = [field.name for field in frame.call.DESCRIPTOR.oneofs_by_name["request"].fields]
     names = [name for name in names if name != "abort" or chance.random() < 0.02]
@@ -142,8 +154,9 @@ def random_frame(chance, slot):
     return frame
 
 
+@pytest.mark.parametrize("groups", [False, True])
 @pytest.mark.parametrize("seeds", [70, *slow(150)])
-def test_no_sequence_of_frames_breaks_the_core_or_its_recovery(seeds):
+def test_no_sequence_of_frames_breaks_the_core_or_its_recovery(seeds, groups):
     answers = set()
     for seed in range(seeds):
         chance, now, store = random.Random(seed), 0.0, MemoryStore()
@@ -152,7 +165,7 @@ def test_no_sequence_of_frames_breaks_the_core_or_its_recovery(seeds):
         for _ in range(400):
             now += chance.choice([0, 0, 0.01, 0.4])
             link = Link(0, chance.randrange(4))
-            frame = random_frame(chance, link.slot)
+            frame = random_frame(chance, link.slot, groups)
             try:
                 event = Received(link, wire.decode(messages.ClientFrame, frame).body)
             except Invalid as invalid:

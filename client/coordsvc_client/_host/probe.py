@@ -38,6 +38,7 @@ class Probe:
         _open.add(self)
         greeting: dict[str, object] = {"job": hello.job, "task": hello.task_id}
         greeting |= {"launch_id": hello.launch_id, "address": address, "signal": signal}
+        greeting["group_size"] = hello.group_size
         try:
             reply = self._exchange_lines(self._socket, greeting)
         except (OSError, ValueError):

@@ -89,6 +89,7 @@ class Identity:
     num_tasks: int | None = None
     min_tasks: int | None = None
     max_tasks: int | None = None
+    group_size: int | None = None
 
 
 def identify(given: Identity, environment: Environment, *, observer: bool) -> Identity:
@@ -130,7 +131,8 @@ def identify(given: Identity, environment: Environment, *, observer: bool) -> Id
             num_tasks = number(num_tasks, active[0].size)
         min_tasks = number(given.min_tasks, "COORDSVC_MIN_TASKS")
         max_tasks = number(given.max_tasks, "COORDSVC_MAX_TASKS")
-        identity = Identity(job, task_id, num_tasks, min_tasks, max_tasks)
+        group_size = number(given.group_size, "COORDSVC_GROUP_SIZE")
+        identity = Identity(job, task_id, num_tasks, min_tasks, max_tasks, group_size)
     if missing:
         raise Invalid(f"cannot connect without {' and '.join(missing)}. coordsvc run sets them all")
     return identity

@@ -58,6 +58,8 @@ class Session:
         self._samples: deque[Sample] = deque()
         self._report_id = 0
         self._unclaimed = Unclaimed()
+        self._refusal: m.Error | None = None
+        """Why this client is leaving a coordinator that has welcomed it."""
 
     @property
     def connected(self) -> bool:
@@ -190,7 +192,9 @@ class Session:
                 self.end(body.error)
             elif isinstance(body, m.Welcome):
                 self._welcomed_now, self._revision = True, body.revision
-                if self.welcome is None:
+                if self.hello.group_size not in (1, body.group_size):
+                    self._leave_for_lack_of_groups()
+                elif self.welcome is None and self._refusal is None:
                     self.welcome = body
                     self.on_first_word(m.Done())
             else:
@@ -205,7 +209,7 @@ class Session:
         with self._lock:
             if self.ended is not None:
                 return
-            self.ended = error
+            self.ended = error = self._refusal or error
             self._welcomed_now = False
             if self.welcome is None:
                 self.on_first_word(error)
@@ -214,6 +218,16 @@ class Session:
             for each in pending.values():
                 if each.deliver is not None:
                     each.deliver(error)
+
+    def _leave_for_lack_of_groups(self) -> None:
+        """The coordinator has taken this task in, and would otherwise go on waiting for it."""
+        message = (
+            f"this task has group_size = {self.hello.group_size}, but its coordinator is from a "
+            "release that has no groups; upgrade the coordinator, and use a new job name"
+        )
+        self._refusal = m.Error(m.ErrorCode.INVALID_REQUEST, message)
+        self._unsent.clear()  # None of them may be carried out by rules that split a group.
+        self._queue(m.Leave(m.LeaveReason.FAILED, message), None)
 
     def _answer(self, call_id: int, answer: m.Answer) -> None:
         # After a reconnect, an answer may overtake the resending of its call.

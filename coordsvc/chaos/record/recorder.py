@@ -39,11 +39,13 @@ class Recorder:
         incarnation: int,
         clock: Callable[[], float],
         sink: Callable[[Operation], None],
+        group_size: int = 1,
     ) -> None:
         """`sink` gets each operation when it starts. Its end is filled in later."""
         self._who = (task, incarnation)
         self._clock = clock
         self._sink = sink
+        self._group_size = group_size
         self._rounds: dict[int, tuple[int, Membership]] = {}
         """The step and the members of each round that it was in."""
         self._latest = 0
@@ -181,7 +183,7 @@ class Recorder:
             membership.ids,
             tuple(news.joined),
             tuple(news.departed),
-            tuple(membership.sources(news)) if news.joined else membership.ids,
+            tuple(membership.sources(news, self._group_size)) if news.joined else membership.ids,
             tuple(news.preempted),
             news.rolled_back_from,
             self._metadata,

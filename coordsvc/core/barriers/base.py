@@ -1,7 +1,7 @@
 """What the four kinds of barrier have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from coordsvc.core.effects import BarrierKind, Passage
@@ -39,6 +39,8 @@ class OpenBarrier(ABC):
         self.context = context
         self.name = name
         self.waits: dict[int, OpenCall] = {}
+        self.counted = self.waits
+        """Those that a release would answer: all, but for incomplete groups at begin_loop."""
         self.overdue: dict[int, OpenCall] = {}
         """Calls whose own timeout has passed. They fail, unless only a grace holds them."""
         self._reminder: Timer | None = None
@@ -104,15 +106,15 @@ class OpenBarrier(ABC):
 
     @property
     def held_by_grace(self) -> bool:
-        return self.context.roster.any_in_grace(self.waits)
+        return self.context.roster.any_in_grace(self.counted)
 
     @property
     def longest_wait(self) -> float:
-        first = next(iter(self.waits.values()), None)
-        return 0.0 if first is None else self.context.scope.world.now - first.arrived
+        return self._first_wait(self.waits)
 
     def note_release(self, kind: BarrierKind, rejoined: int = 0) -> None:
-        self.context.scope.world.effects.passages.append(Passage(kind, self.longest_wait, rejoined))
+        passage = Passage(kind, self._first_wait(self.counted), rejoined)
+        self.context.scope.world.effects.passages.append(passage)
 
     def arrived(self) -> TaskSet:
         return TaskSet.of(self.waits)
@@ -121,7 +123,7 @@ class OpenBarrier(ABC):
         """One line on whom it is waiting for, and why."""
         if cause := self.cause():
             return f"{self.name!r} has {self.arrived()} and waits for {cause}"
-        if away := TaskSet.of(self.waits.keys() & self.context.roster.in_grace.keys()):
+        if away := TaskSet.of(self.counted.keys() & self.context.roster.in_grace.keys()):
             return f"{self.name!r} has {self.arrived()} and waits for {away} to reconnect"
         return f"{self.name!r} has {self.arrived()} and is about to release"
 
@@ -150,15 +152,20 @@ class OpenBarrier(ABC):
         self.context.ledger.answer(calls, last[0])
         self._last_timeout = last if self.waits else None
 
-    def exclude_stragglers(self, arrived: int) -> bool:
-        """Drops out the missing tasks, unless they are the majority."""
-        missing = self.missing()
-        if arrived < len(missing):
+    def exclude_stragglers(self, missing: TaskSet, arrived: Iterable[int]) -> bool:
+        """Drops out the missing tasks, unless their groups are the majority."""
+        roster = self.context.roster
+        size = roster.sizes.group_size
+        late = {task_id // size for task_id in missing}
+        if len({task_id // size for task_id in arrived} - late) < len(late):
             return False
         for task_id in missing:
-            straggler = self.context.roster.synced[task_id]
-            self.context.exclude(straggler, f"it missed the timeout of {self.name!r}")
+            self.context.exclude(roster.clients[task_id], f"it missed the timeout of {self.name!r}")
         return True
+
+    def _first_wait(self, calls: dict[int, OpenCall]) -> float:
+        first = next(iter(calls.values()), None)
+        return 0.0 if first is None else self.context.scope.world.now - first.arrived
 
     def _remind_later(self) -> None:
         self._reminder = self.context.scope.after(REMINDER_INTERVAL, self._remind)

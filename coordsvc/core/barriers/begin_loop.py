@@ -9,7 +9,7 @@ from coordsvc.core.barriers.quorum import QuorumBarrier
 from coordsvc.core.jobs.client import Client, OpenCall, Refusal
 from coordsvc.core.timers import Timer
 from coordsvc_proto.messages import BeginLoop, Error, ErrorCode, OnTimeout, RoundStarted, StepStale
-from coordsvc_proto.taskset import TaskSet
+from coordsvc_proto.taskset import TaskSet, group_of
 
 
 class BeginLoopBarrier(QuorumBarrier):
@@ -26,7 +26,7 @@ class BeginLoopBarrier(QuorumBarrier):
         client = call.client
         if client.notified and (client.listed_as_preempted or not client.synced):
             self.context.drop_out(client, "it was preempted")
-            raise Refusal(_preempted(client))
+            raise Refusal(self._preempted(client))
         if self._is_stale(request):
             self.context.ledger.reply([call], StepStale(self.context.roster.round.number))
             return
@@ -81,7 +81,7 @@ class BeginLoopBarrier(QuorumBarrier):
 
     def on_notice(self, client: Client) -> None:
         if client.notified and not client.synced and client.id in self.waits:
-            self.context.ledger.reply([self.waits[client.id]], _preempted(client))
+            self.context.ledger.reply([self.waits[client.id]], self._preempted(client))
 
     def settle(self) -> None:
         roster = self.context.roster
@@ -94,7 +94,7 @@ class BeginLoopBarrier(QuorumBarrier):
         elif len(self._synced_steps) > 1:
             if not roster.any_in_grace(self.synced_waits):
                 self._fail_on_steps()
-        elif self.has_quorum() if roster.cold else len(self.waits) >= roster.sizes.min_tasks:
+        elif self.has_quorum() if roster.cold else len(self.counted) >= roster.sizes.min_tasks:
             if not self.held_by_grace:
                 self._release()
         else:
@@ -111,7 +111,7 @@ class BeginLoopBarrier(QuorumBarrier):
             return super().cause()
         if stragglers := self._stragglers():
             return f"{stragglers} to finish round {roster.round.number}"
-        if (short := roster.sizes.min_tasks - len(self.waits)) > 0:
+        if (short := roster.sizes.min_tasks - len(self.counted)) > 0:
             return f"{short} more to make min_tasks = {roster.sizes.min_tasks}"
         return None
 
@@ -159,11 +159,12 @@ class BeginLoopBarrier(QuorumBarrier):
     def _on_straggler_timeout(self, policy: OnTimeout) -> None:
         self._straggler_timer = None
         self.touch()
-        if not self._stragglers():
+        if not (stragglers := self._stragglers()):
             return
-        if policy is OnTimeout.EXCLUDE and self.exclude_stragglers(len(self.synced_waits)):
+        if policy is OnTimeout.EXCLUDE and self.exclude_stragglers(stragglers, self.synced_waits):
             return
         error = self.timeout_error("raise timeout, or pass on_timeout='exclude'")
+        error = replace(error, missing=stragglers)  # What a joiner lacks holds up nobody else.
         self.context.scope.log("barrier_timeout", error.message, warning=True)
         self.context.ledger.answer(self.synced_waits.values(), error, void_if_lost=True)
 
@@ -188,7 +189,7 @@ class BeginLoopBarrier(QuorumBarrier):
     def _release(self) -> None:
         roster, ledger = self.context.roster, self.context.ledger
         staying = list(self.synced_waits.values())
-        joining = [call for call in self.waits.values() if call.client.synced_since is None]
+        joining = [call for call in self.counted.values() if call.client.synced_since is None]
         news = self._next_round(joining)
         members = (roster.round.members - news.departed) | news.joined
         self._log_round(news, members)
@@ -217,11 +218,13 @@ class BeginLoopBarrier(QuorumBarrier):
         last = roster.round
         sole_source = None
         if roster.cold:
-            sole_source = max(self.waits, key=lambda id_: (self._requests[id_].step or 0, -id_))
-            step = self._requests[sole_source].step or 0
+            steps = self._steps_held()
+            sole_source = max(steps, key=lambda id_: (steps[id_], -id_))
+            step = steps[sole_source]
         else:
             step = next(iter(self._synced_steps), last.step + 1)
         rolled_back = step < last.highest_step and (bool(joining) or step < last.step)
+        preempted = [id_ for id_, call in self.counted.items() if call.client.notified]
         return RoundStarted(
             number=last.number + 1,
             step=step,
@@ -229,19 +232,21 @@ class BeginLoopBarrier(QuorumBarrier):
             joined=TaskSet.of(call.client.id for call in joining),
             departed=roster.departed(),
             sole_source=sole_source,
-            preempted=TaskSet.of([id_ for id_, call in self.waits.items() if call.client.notified]),
+            preempted=TaskSet.of(preempted),
             rolled_back_from=last.highest_step if rolled_back else None,
             metadata={c.client.id: c.client.metadata for c in joining if c.client.metadata},
         )
+
+    def _steps_held(self) -> dict[int, int]:
+        """By the task that would be a cold job's `sole_source` for that step."""
+        return {id_: self._requests[id_].step or 0 for id_ in self.counted}
 
     def _log_round(self, news: RoundStarted, members: TaskSet) -> None:
         scope = self.context.scope
         where = f"round {news.number}, step {news.step}"
         if news.sole_source is not None:
-            scope.log(
-                "started",
-                f"{where} starts with {members}, from the state of task {news.sole_source}",
-            )
+            sources = TaskSet.of(group_of(news.sole_source, self.context.roster.sizes.group_size))
+            scope.log("started", f"{where} starts with {members}, from the state of {sources}")
         elif news.joined:
             scope.log("rejoined", f"{news.joined} rejoined at begin_loop; {where} has {members}")
         elif news.departed:
@@ -249,9 +254,9 @@ class BeginLoopBarrier(QuorumBarrier):
         if news.step < self.context.roster.round.step:
             scope.log("rolled_back", f"rolled back from step {news.rolled_back_from}", warning=True)
 
-
-def _preempted(client: Client) -> Error:
-    return Error(
-        ErrorCode.PREEMPTED,
-        f"{client} has had a preemption notice and is out of the job; exit, to be restarted",
-    )
+    def _preempted(self, client: Client) -> Error:
+        who = f"the group of {client}" if self.context.roster.sizes.group_size > 1 else client
+        return Error(
+            ErrorCode.PREEMPTED,
+            f"{who} has had a preemption notice and is out of the job; exit, to be restarted",
+        )

@@ -148,7 +148,8 @@ class _Use(OpenBarrier):
         self.touch()
 
     def _time_out(self) -> None:
-        if self._policy is OnTimeout.EXCLUDE and self.exclude_stragglers(len(self.waits)):
+        excludes = self._policy is OnTimeout.EXCLUDE
+        if excludes and self.exclude_stragglers(self.missing(), self.waits):
             return
         error = self.timeout_error("raise timeout, or pass on_timeout='exclude'")
         self.context.scope.log("barrier_timeout", error.message, warning=True)

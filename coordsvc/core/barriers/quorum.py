@@ -38,7 +38,7 @@ class QuorumBarrier(OpenBarrier):
         """Also arranges to be settled again when only the join timeout is lacking."""
         if not self._absent:
             return True
-        if not self.context.roster.round.number or len(self.waits) < self._enough:
+        if not self.context.roster.round.number or len(self.counted) < self._enough:
             return False
         deadline = self._join_deadline()
         if deadline <= self.context.scope.world.now:
@@ -56,7 +56,7 @@ class QuorumBarrier(OpenBarrier):
             return None
         if not self.context.roster.round.number:
             return f"{self.missing()}, without which the job cannot start"
-        if len(self.waits) < self._enough:
+        if len(self.counted) < self._enough:
             return f"{self.missing()}, or enough of them for min_tasks = {self._enough}"
         left = self._join_deadline() - self.context.scope.world.now
         return f"{self.missing()}, for {left:.0f} s more" if left > 0 else None
@@ -64,6 +64,8 @@ class QuorumBarrier(OpenBarrier):
     def _join_deadline(self) -> float:
         # Counted from going cold too, or a joiner that has sat through a long step would start
         # alone the moment that the last synced task blinks out.
-        first_wait = next(iter(self.waits.values())).arrived
         join_timeout = self.context.scope.world.timing.join_timeout
-        return max(first_wait, self.context.roster.cold_since) + join_timeout
+        return max(self._counted_since(), self.context.roster.cold_since) + join_timeout
+
+    def _counted_since(self) -> float:
+        return next(iter(self.waits.values())).arrived

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from coordsvc.core.barriers.base import Context, OpenBarrier, describe_groups
 from coordsvc.core.barriers.begin_loop import BeginLoopBarrier
+from coordsvc.core.barriers.groups import GroupedBeginLoop
 from coordsvc.core.barriers.in_round import InRoundBarriers
 from coordsvc.core.barriers.quorum import QuorumBarrier
 from coordsvc.core.barriers.roll_calls import RollCalls
@@ -43,7 +44,8 @@ class Barriers:
         self.setup = SetupBarriers(self._context)
         self.roll_calls = RollCalls(self._context)
         self._departures = DepartureWatches(self._context)
-        self.begin_loop = BeginLoopBarrier(self._context)
+        kind = GroupedBeginLoop if roster.sizes.group_size > 1 else BeginLoopBarrier
+        self.begin_loop = kind(self._context)
 
     def take_routine(self, calls: list[OpenCall], request: Request) -> list[OpenCall]:
         """A short cut for most arrivals of a healthy job. Returns the calls that it has left."""
@@ -89,8 +91,24 @@ class Barriers:
             self.setup.arrive(call, request)
 
     def drop_out(self, client: Client, because: str) -> None:
-        if (synced_since := client.synced_since) is None:
+        """Its whole group goes with it."""
+        if not client.synced:
             return
+        self._drop(client, because)
+        for mate in self._context.roster.mates(client):
+            # A launcher ends a task that is excluded and makes no call. This one may hang in a
+            # collective, unless it waits at begin_loop, or is finishing as its mate has.
+            if mate.id not in self.begin_loop.waits and client.presence is not Presence.DONE:
+                self._mark_excluded(mate)
+            self._drop(mate, f"{client} of its group dropped out ({because})")
+
+    def _mark_excluded(self, client: Client) -> None:
+        client.mark_absent(self._context.scope.world.now)
+        client.excluded = True
+
+    def _drop(self, client: Client, because: str) -> None:
+        synced_since = client.synced_since
+        assert synced_since is not None, "a group's tasks are all synced, or none is"
         scope, roster = self._context.scope, self._context.roster
         roster.drop(client, because)
         if client.presence is Presence.PRESENT:  # Its loss or leaving has had its own line.
@@ -108,7 +126,7 @@ class Barriers:
     def exclude(self, client: Client, because: str) -> None:
         """A drop-out that the task did not choose, and may not live to hear of."""
         if client.synced:
-            client.excluded, client.absent_since = True, self._context.scope.world.now
+            self._mark_excluded(client)
             self.drop_out(client, because)
 
     def drop_joiners_left_alone(self, last_round: int) -> None:

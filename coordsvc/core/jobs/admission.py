@@ -4,6 +4,8 @@ from coordsvc.core.persistence.records import Sizes
 from coordsvc_proto.checks import Invalid
 from coordsvc_proto.messages import Hello
 
+_COUNTS = ("num_tasks", "min_tasks", "max_tasks")
+
 
 def declared_sizes(hello: Hello, task_id: int) -> Sizes:
     """The sizes that a job takes from its first task."""
@@ -12,7 +14,14 @@ def declared_sizes(hello: Hello, task_id: int) -> Sizes:
             f"task {task_id} is the first of job {hello.job!r}, so it must give the job's size; "
             "pass num_tasks, or set COORDSVC_NUM_TASKS"
         )
-    sizes = Sizes(hello.num_tasks, hello.min_tasks or 1, hello.max_tasks or hello.num_tasks)
+    least, most = hello.min_tasks or hello.group_size, hello.max_tasks or hello.num_tasks
+    sizes = Sizes(hello.num_tasks, least, most, hello.group_size)
+    for name in _COUNTS:
+        if (count := getattr(sizes, name)) % sizes.group_size:
+            raise Invalid(
+                f"{name} = {count} is no multiple of group_size = {sizes.group_size}; "
+                "give sizes that count whole groups"
+            )
     if not sizes.min_tasks <= sizes.num_tasks <= sizes.max_tasks:
         raise Invalid(
             f"min_tasks = {sizes.min_tasks}, num_tasks = {sizes.num_tasks} and "
@@ -22,7 +31,14 @@ def declared_sizes(hello: Hello, task_id: int) -> Sizes:
 
 
 def check_fit(hello: Hello, task_id: int, sizes: Sizes, how_to_free: str) -> None:
-    for name in ("num_tasks", "min_tasks", "max_tasks"):
+    if hello.group_size != sizes.group_size:
+        raise Invalid(
+            f"task {task_id} has group_size = {hello.group_size}, but job {hello.job!r} has "
+            f"group_size = {sizes.group_size}; to join it, give the same as group_size or "
+            "COORDSVC_GROUP_SIZE, and upgrade a client that is from before groups. "
+            f"For a new job, {how_to_free}"
+        )
+    for name in _COUNTS:
         given, declared = getattr(hello, name), getattr(sizes, name)
         if given not in (None, declared):
             raise Invalid(

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from coordsvc.core.jobs.client import OpenCall, Refusal
+from coordsvc.core.jobs.client import Client, OpenCall, Refusal
 from coordsvc.core.jobs.job import CANCELLED_ITS_WAIT, Job
 from coordsvc.core.jobs.reports import Reports, joining_in, size_of
+from coordsvc.core.persistence.records import Presence
 from coordsvc.core.status import brief_status, job_status
 from coordsvc.core.xla_requests import SignOff, StandingGetKey
 from coordsvc_proto import limits
@@ -12,8 +13,6 @@ from coordsvc_proto import messages as m
 from coordsvc_proto.checks import Invalid
 
 _CANCELLED = m.Error(m.ErrorCode.CANCELLED, "the caller cancelled this wait")
-# A client's background work makes these, even while its program hangs.
-_NO_SIGN_OF_LIFE = (m.Cancel, m.DropOut, m.NotifyPreemption, m.WaitDeparture)
 
 
 def carry_out(job: Job, received: list[tuple[OpenCall, Sequence[int]]], request: m.Request) -> None:
@@ -22,7 +21,7 @@ def carry_out(job: Job, received: list[tuple[OpenCall, Sequence[int]]], request:
     if not job.over:
         calls = job.barriers.take_routine(calls, request)
     for call in calls:
-        if call.client.excluded and not isinstance(request, _NO_SIGN_OF_LIFE):
+        if call.client.excluded and _is_sign_of_life(request):
             call.client.excluded = False
             job.roster.save(call.client)
         try:
@@ -31,6 +30,13 @@ def carry_out(job: Job, received: list[tuple[OpenCall, Sequence[int]]], request:
             job.ledger.reply([call], refused.error)
         except Invalid as invalid:
             job.ledger.reply([call], m.Error(m.ErrorCode.INVALID_REQUEST, str(invalid)))
+
+
+def _is_sign_of_life(request: m.Request) -> bool:
+    """A client's background work makes the others, even while its program hangs."""
+    if isinstance(request, m.GetStatus):
+        return not request.brief
+    return not isinstance(request, m.Cancel | m.DropOut | m.NotifyPreemption | m.WaitDeparture)
 
 
 def _dispatch(job: Job, call: OpenCall, request: m.Request) -> None:
@@ -123,11 +129,18 @@ def _cancel(job: Job, call: OpenCall, request: m.Cancel) -> None:
 def _notify(job: Job, call: OpenCall) -> None:
     client = call.client
     if not client.notified:
-        client.notified = True
-        job.roster.save(client)
-        job.scope.log("preemption_notice", f"{client} has a preemption notice", client.id)
-        job.barriers.begin_loop.on_notice(client)
+        _take_notice(job, client, f"{client} has a preemption notice")
+        for mate in job.roster.mates(client):
+            if not mate.notified and mate.presence in (Presence.PRESENT, Presence.LOST):
+                _take_notice(job, mate, f"{mate} shares the preemption notice of {client}")
     job.ledger.reply([call], m.Done())
+
+
+def _take_notice(job: Job, client: Client, text: str) -> None:
+    client.notified = True
+    job.roster.save(client)
+    job.scope.log("preemption_notice", text, client.id)
+    job.barriers.begin_loop.on_notice(client)
 
 
 def _wait_finished(job: Job, call: OpenCall) -> None:

@@ -91,6 +91,20 @@ class Client(ClientRecord):
     def synced(self) -> bool:
         return self.synced_since is not None
 
+    @property
+    def absence(self) -> str | None:
+        """Why the job goes on without it, unless that is by its own choice."""
+        if self.presence in (Presence.FAILED, Presence.LOST):
+            return self.presence.value
+        if self.presence is Presence.PRESENT and self.excluded and not self.joining:
+            return "excluded"
+        return None
+
+    def mark_absent(self, now: float) -> None:
+        """Comes before the change that may begin an absence, or turn it into another."""
+        self.deserted &= self.absence is not None
+        self.absent_since = now
+
     def barrier_waits(self) -> list[OpenCall]:
         """Side barriers aside."""
         threaded = [call for call in self.calls.values() if call.threaded]

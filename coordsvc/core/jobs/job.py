@@ -85,7 +85,9 @@ class Job:
             client = self._add_task(hello, hello.task_id, known)
         client.link, client.attempt = link, hello.attempt
         self.scope.world.links.add(link, self.scope.job, client)
-        self.scope.send(Welcome(self.record.uid, client.incarnation), [(link, 0)])
+        group_size = self.record.sizes.group_size
+        welcome = Welcome(self.record.uid, client.incarnation, group_size=group_size)
+        self.scope.send(welcome, [(link, 0)])
 
     def disconnect(self, client: Client, grace: float, cause: str) -> None:
         client.link = None
@@ -239,6 +241,10 @@ class Job:
         self._count(old, -1)
         new.replaced_nonces = (*old.replaced_nonces, old.nonce)[-limits.MAX_REPLACED_NONCES :]
         new.last_error, new.reports = old.last_error, old.reports
+        for mate in self.roster.mates(old):
+            if mate.absence and not mate.deserted:
+                mate.deserted = True
+                self.roster.save(mate)
 
     def _add_observer(self, hello: Hello) -> Client:
         if len(self._observers) >= limits.MAX_OBSERVERS:
@@ -281,7 +287,8 @@ class Job:
 
     def _set_presence(self, client: Client, presence: Presence) -> None:
         self._count(client, -1)
-        client.presence, client.absent_since = presence, self.scope.world.now
+        client.mark_absent(self.scope.world.now)
+        client.presence = presence
         self._count(client, +1)
         self.roster.save(client)
 

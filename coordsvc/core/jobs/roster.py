@@ -8,7 +8,7 @@ from dataclasses import replace
 from coordsvc.core.jobs.client import Client
 from coordsvc.core.persistence.records import RoundRecord, Sizes
 from coordsvc.core.world import Scope
-from coordsvc_proto.taskset import NO_TASKS, TaskSet
+from coordsvc_proto.taskset import NO_TASKS, TaskSet, group_of
 
 
 class Roster:
@@ -34,6 +34,13 @@ class Roster:
 
     def any_in_grace(self, tasks: Mapping[int, object]) -> bool:
         return bool(self.in_grace) and not self.in_grace.keys().isdisjoint(tasks.keys())
+
+    def mates(self, client: Client) -> list[Client]:
+        """The other tasks of its group that have ever connected."""
+        if client.is_observer:
+            return []
+        ids = group_of(client.id, self.sizes.group_size)
+        return [self.clients[id_] for id_ in ids if id_ != client.id and id_ in self.clients]
 
     def save(self, client: Client) -> None:
         self._scope.store(("client", client.id), client.record())
@@ -63,6 +70,7 @@ class Roster:
     def admit(self, client: Client, call_id: int, step_to_pass: int) -> None:
         """Takes effect in the round that `start_round` is about to open."""
         client.step_to_pass, client.joining = step_to_pass, None
+        client.excluded = False  # It may have been waiting already, and so have made no call.
         client.synced_since = self.round.number + 1
         client.admitting_call = call_id
         self.synced[client.id] = client

@@ -25,6 +25,7 @@ class Sizes:
     num_tasks: int = 0
     min_tasks: int = 0
     max_tasks: int = 0
+    group_size: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +82,8 @@ class ClientRecord:
     """The client was lost after the answers below this id."""
     excluded: bool = False
     """It was put out of a round, and has made no call since."""
+    deserted: bool = False
+    """Another task of its group restarted during its latest absence."""
 
 
 @dataclass(frozen=True, slots=True)

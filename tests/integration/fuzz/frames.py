@@ -26,6 +26,7 @@ class Client:
     size: int
     stream: int
     slot: int = 0
+    group_size: int = 1
     nonce: int = 0
     attempt: int = 0
     uid: str = ""
@@ -58,6 +59,8 @@ class Client:
         hello.open_calls.extend(self.unanswered)
         if self.task_id is not None:
             hello.task_id, hello.num_tasks, hello.max_tasks = self.task_id, self.size, 3
+        if self.group_size > 1:
+            hello.group_size, hello.max_tasks = self.group_size, 2 * self.group_size
         _spoil(hello, hello.DESCRIPTOR.fields, choices)
         again = [pb.ClientFrame(slot=slot, call=each) for each in self.unanswered.values()]
         return [frame, *again]

@@ -124,8 +124,11 @@ class _Play:
         self._by_slot = []
 
     async def start_job(self, choices):
-        size = choices.pick([2, 3, 1])
-        self._clients = [frames.Client("a", id_, size, id_ // 2) for id_ in range(3)]
+        # With groups, task 2 is in one that is never whole.
+        size, group_size = choices.pick([(2, 1), (3, 1), (1, 1), (2, 1), (3, 1), (2, 2)])
+        self._clients = [
+            frames.Client("a", id_, size, id_ // 2, group_size=group_size) for id_ in range(3)
+        ]
         self._clients += [frames.Client("a", None, size, 1), frames.Client("b", 0, 1, 0)]
         await self._connect(choices, self._clients)
         if not choices.one_in(4):

@@ -93,6 +93,57 @@ def test_an_old_coordinator_takes_over_a_job_in_the_middle_of_an_end(
     assert [each.succeeds() for each in workers] == ["1 (0, 1)\n2 (0, 1)\n3 (0, 1)\n"] * 2
 
 
+GROUP_WORKER = """
+import coordsvc_client
+with coordsvc_client.connect_sync() as client:
+    rnd = client.begin_loop(step=client.task_id + 5)
+    print(client.group_size, client.group, client.group_rank, rnd.step, rnd.sources)
+    client.barrier("end")
+"""
+PAIRS = {"COORDSVC_GROUP_SIZE": "2"}
+
+
+def test_an_old_worker_is_refused_by_a_job_with_groups(released, serve, script):
+    server = serve()
+    first = script(GROUP_WORKER, **server.variables(0, 2), **PAIRS)
+    server.await_task(0, waiting_at="begin_loop")
+    old = script(GROUP_WORKER, **server.variables(1, 2), **PAIRS, **released)
+    assert old.wait() == 1
+    assert re.search("InvalidRequest: .*group_size = 1, but .*group_size = 2.*upgrade", old.err)
+    assert (list(server.status().tasks), first.popen.poll()) == ([0], None)
+
+
+def test_a_worker_with_groups_leaves_an_old_coordinator(released, cli, script):
+    server = Coordinator(cli("serve", "--listen=127.0.0.1:0", "--store=memory", **released))
+    worker = script(GROUP_WORKER, **server.variables(0, 2), **PAIRS)
+    assert worker.wait() == 1
+    assert re.search("InvalidRequest: .*group_size = 2.*upgrade the coordinator", worker.err)
+    assert (server.status().group_size, server.task(0).state) == (1, "failed")
+
+
+@pytest.mark.slow
+def test_groups_pass_through_an_old_relay(released, serve, cli, script):
+    above = ("--address", serve().address)
+    relay = Coordinator(cli("relay", "--listen=127.0.0.1:0", *above, **released))
+    workers = [script(GROUP_WORKER, **relay.variables(task, 2), **PAIRS) for task in range(2)]
+    assert [each.succeeds() for each in workers] == [f"2 0 {rank} 5 (0, 1)\n" for rank in (0, 1)]
+
+
+@pytest.mark.slow
+def test_groups_do_not_go_on_under_an_old_coordinator_that_takes_over(
+    released, cli, script, tmp_path
+):
+    flags = ("--listen", lasting_address(), "--store", f"sqlite:{tmp_path / 'jobs.db'}")
+    server = Coordinator(cli("serve", *flags))
+    worker = script(GROUP_WORKER, **server.variables(0, 2), **PAIRS)
+    server.await_task(0, waiting_at="begin_loop")
+    server.process.reap()
+    old = Coordinator(cli("serve", *flags, **released))
+    assert worker.wait() == 1
+    assert "upgrade the coordinator" in worker.err
+    assert old.task(0).state == "failed"
+
+
 TRAINER = """
 import numpy as np, coordsvc_client
 from coordsvc_client.jax import train_sync

@@ -53,6 +53,13 @@ WRITES = [
     *(Write(name, ("span", 1), r.SpanRecord("0123456789abcdef", 1, 2)) for name in _ENDED),
 ]
 
+# With the fields that have been added to format 1 since those were saved.
+ADDED_WRITES = [
+    Write("groups", ("job",), r.JobRecord("0123456789abcdef-4", r.Sizes(4, 2, 6, 2))),
+    Write("groups", ("client", 3), r.ClientRecord(3, 1, bytes(16), True, b"", "", excluded=True)),
+    Write("groups", ("client", 2), r.ClientRecord(2, 1, bytes(16), True, b"", "", deserted=True)),
+]
+
 
 def contents(jobs):
     """For comparing, in any order. A client's record is equal only to itself."""

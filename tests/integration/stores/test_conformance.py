@@ -63,8 +63,9 @@ async def test_a_new_store_is_empty_and_its_own(place):
 
 async def test_every_kind_of_record_comes_back_as_it_was(place):
     assert set(map(type, samples.RECORDS.values())) == set(get_args(Record))
-    await place.write(samples.WRITES)
-    assert await place.read() == contents_after(samples.WRITES)
+    writes = [*samples.WRITES, *samples.ADDED_WRITES]
+    await place.write(writes)
+    assert await place.read() == contents_after(writes)
 
 
 @pytest.mark.parametrize("together", [True, False])
@@ -150,6 +151,29 @@ def test_the_core_names_its_records_as_saved_stores_do(simulated_writes):
         return {(key[0], *map(type, key), type(record)) for _, key, record in writes if record}
 
     assert shapes(simulated_writes) <= shapes(samples.WRITES)
+
+
+async def test_groups_outlive_their_server(place):
+    address = lasting_address()
+
+    def server():
+        return Server(parse_address(address, ""), Timing(), store=place.new_store())
+
+    def connect(task_id, group_size=2):
+        sizes = {"num_tasks": 2, "group_size": group_size}
+        return coordsvc_client.connect(address, job="job", task_id=task_id, **sizes)
+
+    first = await server().__aenter__()
+    async with connect(0) as one, connect(1) as mate:
+        await asyncio.gather(one.begin_loop(), mate.begin_loop())
+        await first.__aexit__()
+        second = await server().__aenter__()
+        await one.drop_out()
+        with pytest.raises(coordsvc_client.Unsynced, match="task 0 of its group"):
+            await mate.barrier("sync")
+        with pytest.raises(coordsvc_client.InvalidRequest, match="'job' has group_size = 2"):
+            await connect(0, group_size=1).__aenter__()
+    await second.__aexit__()
 
 
 async def test_clients_carry_on_with_the_next_server(place):
