@@ -255,7 +255,8 @@ class Worker(Process):
         self.client = Client(self.incarnation)
         if self.task_id is not None:
             who = (self.task_id, self.client.incarnation)
-            self._recorder = Recorder(*who, self.clock, self._record)
+            size = self.cluster.history.group_size = self.client.group_size
+            self._recorder = Recorder(*who, self.clock, self._record, size)
             watch(self.incarnation.caller, self._recorder)
         return self.client
 

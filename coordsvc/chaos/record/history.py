@@ -162,6 +162,7 @@ class History:
     """In the order of their start, within each incarnation."""
     faults: list[Fault] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    group_size: int = 1
 
     @property
     def has_parameter_servers(self) -> bool:

@@ -3,8 +3,8 @@
 Each line is an object with one key, which names its kind. Fields have the names that they have in
 `history.py`, and are left out where they have their defaults. Bytes are in hexadecimal.
 
-Version 2 adds an operation's `ahead` and `awaited`, for `rnd.end`. A history without them is saved
-as version 1, so that earlier releases can open it.
+Version 2 adds an operation's `ahead` and `awaited`, for `rnd.end`, and version 3 the run's
+`group_size`. A history gets the lowest version that holds it, so that earlier releases can open it.
 """
 
 import json
@@ -19,13 +19,13 @@ from typing import Any, Literal, cast, get_args, get_origin
 from coordsvc.chaos.record.history import Event, Fault, History, Operation
 from coordsvc_proto.checks import Invalid
 
-FORMAT, VERSIONS = "coordsvc-history", (1, 2)
+FORMAT, VERSIONS = "coordsvc-history", (1, 2, 3)
 _LISTS = {"operation": Operation, "fault": Fault, "event": Event}
 
 
 def save(history: History, path: Path) -> None:
     lists = {name: getattr(history, f"{name}s") for name in _LISTS}
-    version = 2 if any(each.ahead for each in history.operations) else 1
+    version = _version(history)
     header = {"format": FORMAT, "version": version, "records": sum(map(len, lists.values()))}
     header["run"] = _plain(replace(history, operations=[], faults=[], events=[]))
     with path.open("w", encoding="ascii") as file:
@@ -49,6 +49,12 @@ def load(path: Path) -> History:
     return history
 
 
+def _version(history: History) -> int:
+    if history.group_size > 1:
+        return 3
+    return 2 if any(each.ahead for each in history.operations) else 1
+
+
 _DAMAGE = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 
 
@@ -58,7 +64,10 @@ def _read_header(path: Path, line: str) -> tuple[History, int]:
         if header["format"] != FORMAT:
             raise ValueError
         if (version := header["version"]) in VERSIONS:
-            return _reader(History)(header["run"]), header["records"]
+            history = _reader(History)(header["run"])
+            if history.group_size < 1:
+                raise ValueError
+            return history, header["records"]
     except _DAMAGE:
         raise Invalid(f"{path} is no history; give one that coordsvc chaos wrote") from None
     raise Invalid(f"{path} has version {version!r} of the history format; upgrade coordsvc")

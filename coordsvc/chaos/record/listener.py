@@ -34,6 +34,7 @@ class Connection:
     address: str
     signal: int | None
     """The one that it takes as a preemption notice."""
+    group_size: int = 1
     incarnation: int = 0
     closed: bool = False
     done: bool = False
@@ -129,8 +130,7 @@ class Listener:
                 self._frame_time = time - self._clock.origin
                 if recorder is None:
                     connection.incarnation = number
-                    sink = self._history.operations.append
-                    recorder = Recorder(connection.task, number, lambda: self._frame_time, sink)
+                    recorder = self._new_recorder(connection)
                 elif kind == Frame.DISCONNECTED:
                     recorder.disconnected()
                 elif kind == Frame.AWAITED:
@@ -151,6 +151,12 @@ class Listener:
             if recorder is not None:
                 self._frame_time = self._clock()
                 recorder.exited()
+
+    def _new_recorder(self, connection: Connection) -> Recorder:
+        # The coordinator has let it in, so its group size is the job's.
+        size = self._history.group_size = connection.group_size
+        who, sink = (connection.task, connection.incarnation), self._history.operations.append
+        return Recorder(*who, lambda: self._frame_time, sink, size)
 
     def _take_call(
         self, connection: Connection, recorder: Recorder, kind: int, number: int, body: bytes

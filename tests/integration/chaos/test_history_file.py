@@ -41,7 +41,8 @@ def test_an_editor_s_line_ends_and_mark_do_no_harm(tmp_path):
     [
         (lambda text: "", "is no history"),
         (lambda text: '{"result": "passed"}', "is no history"),
-        (lambda text: text.replace('"version": 1', '"version": 3'), "version 3 .* upgrade"),
+        (lambda text: text.replace('"version": 1', '"version": 4'), "version 4 .* upgrade"),
+        (lambda text: text.replace('"num_tasks"', '"group_size": 0, "num_tasks"'), "no history"),
         (lambda text: text[: text.rindex("\n", 0, -1)], r"has \d+ of its \d+ records"),
         (lambda text: text[:-10], r"line \d+ of .* is damaged"),
         (lambda text: text.replace('"task":0', '"task":"0"', 1), "is damaged"),
