@@ -41,6 +41,8 @@ def _headline(job: JobStatus) -> str:
         parts += [f"round {job.round}", f"step {job.step}"]
     if job.num_tasks:
         sizes = f"min {job.min_tasks}, max {job.max_tasks}"
+        if job.group_size > 1:
+            sizes += f", in groups of {job.group_size}"
         parts.append(f"{job.synced} of {max(job.num_tasks, len(job.tasks))} tasks synced ({sizes})")
     line = f"job {job.name!r}: {', '.join(parts)}"
     return f"{line}\n{printable(job.reason)}" if job.reason else line
@@ -56,6 +58,10 @@ def _task_table(job: JobStatus) -> str:
     if any(task.role for _, task in clients):
         roles = ["ROLE", *(task.role or "-" for _, task in clients)]
         rows = [(row[0], role, *row[1:]) for row, role in zip(rows, roles, strict=True)]
+    if job.group_size > 1:
+        groups = ["GROUP", *(str(task_id // job.group_size) for task_id in job.tasks)]
+        groups += ["-"] * len(job.observers)
+        rows = [(row[0], group, *row[1:]) for row, group in zip(rows, groups, strict=True)]
     text = table(rows)
     if hidden := len(names) - len(shown):
         text += f"\n(--json shows {hidden} more metrics by task)"

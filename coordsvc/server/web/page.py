@@ -50,6 +50,8 @@ def describe_job(job: JobStatus) -> str:
     facts = [f"round {job.round}", f"step {job.step}"] if job.round else ["no round yet"]
     facts.append(f"{job.synced} of {max(job.num_tasks, len(job.tasks))} tasks synced")
     facts.append(f"min {job.min_tasks}, max {job.max_tasks}")
+    if job.group_size > 1:
+        facts.append(f"groups of {job.group_size}")
     return _document(
         job.name,
         tag("h1", job.name, " ", _state(job.state)),
@@ -81,8 +83,10 @@ def _tasks(job: JobStatus) -> list[Markup | None]:
     ]
     names = sorted({name for _, task in shown for name in task.metrics})[:_METRIC_COLUMNS]
     roles = any(task.role for _, task in shown)
+    grouped = job.group_size > 1
     header = (
         "task",
+        *["group"] * grouped,
         *["role"] * roles,
         "state",
         "incarnation",
@@ -94,6 +98,7 @@ def _tasks(job: JobStatus) -> list[Markup | None]:
     rows = [
         (
             label,
+            *[label // job.group_size if isinstance(label, int) else None] * grouped,
             *[task.role] * roles,
             _task_state(task),
             task.incarnation,
