@@ -1,6 +1,6 @@
 """One seeded run: a training job under random faults, and then without.
 
-To replay a seed and read the coordinator's log: python -m tests.simulation.run SEED
+To replay a seed and read the coordinator's log: python -m tests.simulation.run SEED [groups]
 """
 
 import logging
@@ -48,6 +48,9 @@ TIME_TO_RECOVER = 2000.0
 
 
 class Run:
+    group_size = 1
+    """A run that sets it must make `num_tasks` and `min_tasks` multiples of it."""
+
     def __init__(self, seed, steps=None, faults=None, tasks=None):
         timing = Timing(join_timeout=6.0, recovery_grace=3.0)
         # Encoding takes most of a run's time, so only some seeds pay for it.
@@ -127,12 +130,14 @@ class Run:
         worker = self.current[task_id] = Worker(
             self.cluster,
             task_id,
-            num_tasks=self.num_tasks,
-            min_tasks=self.min_tasks,
+            **self.sizes(),
             metadata=launch_id.encode(),
             launch_id=launch_id,
         )
         worker.spawn(self.main(worker))
+
+    def sizes(self):
+        return {name: getattr(self, name) for name in ("num_tasks", "min_tasks", "group_size")}
 
     def end(self, worker, restart):
         worker.kill()
@@ -159,11 +164,14 @@ class Run:
             self.problems.append(f"task {worker.task_id}: {error!r}")
         self.end(worker, restart)
 
+    def step_held(self):
+        return self.saved
+
     async def train(self, worker, client):
         waits = {"timeout": self.timeout, "on_timeout": self.policy}
         if "setup" in self.features:
             await client.barrier("data_ready", payload=b"%d" % client.incarnation)
-        async for rnd in client.loop(self.steps, start=lambda: self.saved, **waits):
+        async for rnd in client.loop(self.steps, start=self.step_held, **waits):
             with rnd:
                 if "end" in self.features and client.task_id not in rnd.sources:
                     # The round may begin before any source has heard the last release, and saved.
@@ -352,12 +360,38 @@ class Run:
         return self.crash_before_storing(victim, alive, seconds, stores=True)
 
 
+class GroupsRun(Run):
+    """The same program and faults in a job with groups, which may start without its last ones."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        chance = self.random
+        self.group_size, groups = chance.choice([2, 2, 3]), chance.randint(1, 3)
+        at_the_start = chance.choice([groups, chance.randint(1, groups)])
+        self.num_tasks = groups * self.group_size
+        self.declared_tasks = at_the_start * self.group_size
+        self.min_tasks = chance.randint(1, at_the_start) * self.group_size
+
+    def sizes(self):
+        return super().sizes() | {"num_tasks": self.declared_tasks, "max_tasks": self.num_tasks}
+
+    def step_held(self):
+        """Now and then a task is a step behind its mates."""
+        behind = self.cluster.clock.now < self.faulty_until and self.random.random() < 0.2
+        return max(self.saved - behind, 0)
+
+    def start_later(self, task_id, delay):
+        if task_id >= self.declared_tasks and task_id not in self.current:
+            delay += self.random.uniform(0, self.faulty_until / 2)
+        super().start_later(task_id, delay)
+
+
 if __name__ == "__main__":
     logging.disable()
-    run = Run(int(sys.argv[1]))
+    run = (GroupsRun if sys.argv[2:] == ["groups"] else Run)(int(sys.argv[1]))
     found = run.play()
     print(f"{run.num_tasks} tasks (min {run.min_tasks}), {run.steps} steps, {sorted(run.features)}")
     print(f"timeout {run.timeout} ({run.policy}), faults {dict(run.fired)}")
-    print(f"{len(run.cluster.relays)} relays")
+    print(f"{len(run.cluster.relays)} relays, groups of {run.group_size}")
     print(*run.cluster.log, *(f"{name}: {found[name]}" for name in found), sep="\n")
     sys.exit(bool(found))

@@ -6,8 +6,10 @@ from dataclasses import replace
 import pytest
 
 from coordsvc.chaos.check.checkers import CHECKERS
-from coordsvc.core.barriers import begin_loop, in_round
+from coordsvc.core.barriers import begin_loop, in_round, settling
+from coordsvc.core.barriers.groups import GroupedBeginLoop
 from coordsvc.core.barriers.settling import Barriers
+from coordsvc.core.jobs import calls
 from coordsvc.core.jobs.job import Job
 from coordsvc.core.jobs.ledger import Ledger
 from coordsvc.core.jobs.roster import Roster
@@ -16,7 +18,7 @@ from coordsvc_client import Unsynced
 from coordsvc_client._barriers import Loop
 from coordsvc_client._session.state import Session
 from coordsvc_proto.messages import Barrier, Released
-from tests.simulation.run import Run
+from tests.simulation.run import GroupsRun, Run
 
 
 def wrap(monkeypatch, owner, name, wrapper):
@@ -136,6 +138,44 @@ def an_end_is_not_followed_up_after_a_restart(monkeypatch):
     wrap(monkeypatch, Session, "_follow", follow)
 
 
+def mates_stay_in_the_round(monkeypatch):
+    def drop_out(barriers, client, because):
+        if client.synced:
+            barriers._drop(client, because)
+
+    monkeypatch.setattr(Barriers, "drop_out", drop_out)
+
+
+def part_of_a_group_is_admitted(monkeypatch):
+    monkeypatch.setattr(settling, "GroupedBeginLoop", begin_loop.BeginLoopBarrier)
+    mates_stay_in_the_round(monkeypatch)  # Or the core would notice that some are not in it.
+
+
+def a_notice_is_not_shared(monkeypatch):
+    def take_notice(original, job, client, text):
+        if "shares" not in text:
+            original(job, client, text)
+
+    wrap(monkeypatch, calls, "_take_notice", take_notice)
+
+
+def a_group_holds_the_step_of_its_first_task(monkeypatch):
+    def steps_held(barrier):
+        return {first: barrier._requests[first].step or 0 for first in barrier._whole_since}
+
+    monkeypatch.setattr(GroupedBeginLoop, "_steps_held", steps_held)
+
+
+def a_release_forgets_incomplete_groups(monkeypatch):
+    def vacate(original, barrier):
+        admitted = original(barrier)
+        for call in list(barrier.waits.values()):
+            barrier.context.ledger.withdraw(call)
+        return admitted
+
+    wrap(monkeypatch, GroupedBeginLoop, "vacate", vacate)
+
+
 BUGS = {
     "agreement": one_member_misses_the_payloads,
     "no-early-release": a_drop_out_is_counted_twice,
@@ -150,7 +190,7 @@ BUGS = {
 @pytest.mark.parametrize(
     ("guarantee", "plant"),
     [
-        *((name, BUGS[name]) for name in CHECKERS if name != "progress"),
+        *((name, BUGS[name]) for name in CHECKERS if name not in ("progress", "whole-groups")),
         pytest.param("progress", BUGS["progress"], marks=pytest.mark.slow),
         ("no-early-release", a_drop_out_takes_a_bystander_along),
         ("progress", a_relay_drops_what_it_holds_when_a_client_goes),
@@ -167,3 +207,27 @@ def test_the_checker_catches_its_bug(guarantee, plant, monkeypatch, caplog):
         caught = next((seed for seed in range(1000) if guarantee in Run(seed).play()), None)
     assert caught is not None
     assert Run(caught).play() == {}
+
+
+@pytest.mark.parametrize(
+    ("guarantee", "plant", "sign"),
+    [
+        ("whole-groups", mates_stay_in_the_round, "was released with part of a group"),
+        ("whole-groups", part_of_a_group_is_admitted, "its joined lack"),
+        ("whole-groups", a_notice_is_not_shared, "its preempted lack"),
+        ("whole-groups", a_group_holds_the_step_of_its_first_task, "is a source for step"),
+        ("rejoin-at-begin", mates_stay_in_the_round, "had dropped out"),
+        ("no-early-release", a_drop_out_takes_a_bystander_along, "had no cause"),
+        ("progress", a_release_forgets_incomplete_groups, "never ended"),
+    ],
+)
+def test_the_checker_catches_its_bug_in_groups(guarantee, plant, sign, monkeypatch, caplog):
+    def catches(seed):
+        return any(sign in each for each in GroupsRun(seed).play().get(guarantee, ()))
+
+    caplog.set_level(logging.ERROR, "coordsvc_client")
+    with monkeypatch.context() as patches:
+        plant(patches)
+        caught = next(filter(catches, range(1000)), None)
+    assert caught is not None
+    assert GroupsRun(caught).play() == {}

@@ -6,11 +6,12 @@ from collections import Counter
 
 import pytest
 
-from tests.simulation.run import FAULTS, RELAY_FAULTS, Run
+from tests.simulation.run import FAULTS, RELAY_FAULTS, GroupsRun, Run
 from tests.support.marks import slow
 
 SEEDS = int(os.environ.get("COORDSVC_SEEDS", "2000"))
 SEEDS_PER_TEST = 250
+GROUP_SEEDS_PER_TEST = 125
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +30,22 @@ def test_every_guarantee_holds(first):
     assert set(fired) == {*FAULTS, *RELAY_FAULTS}
     assert {"UNSYNCED", "BARRIER_TIMEOUT", "SUPERSEDED", "PREEMPTED", "cancelled"} <= set(outcomes)
     assert outcomes["uncertain"], "no task was lost in the middle of rnd.end"
+
+
+@pytest.mark.parametrize(
+    "first", [0, *slow(*range(GROUP_SEEDS_PER_TEST, SEEDS, GROUP_SEEDS_PER_TEST))]
+)
+def test_every_guarantee_holds_with_groups(first):
+    fired, log = Counter(), []
+    for seed in range(first, first + GROUP_SEEDS_PER_TEST):
+        run = GroupsRun(seed)
+        assert run.play() == {}, f"replay it with: python -m tests.simulation.run {seed} groups"
+        fired += run.fired
+        log += run.cluster.log
+    assert set(fired) >= set(FAULTS)
+    assert set(fired) & set(RELAY_FAULTS)
+    for sign in ("of its group dropped out", "shares the preemption notice", "rejoined"):
+        assert any(sign in line for line in log), sign
 
 
 def test_a_seed_replays_exactly():

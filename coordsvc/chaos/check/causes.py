@@ -1,7 +1,8 @@
 """A task may be left out of a release only if something has happened to it.
 
 A task can learn of the cause long after the others have gone on, as a frozen one does. So the cause
-is looked for between its admission and the first moment at which it must have known.
+is looked for between its admission and the first moment at which it must have known. What has
+happened to one task of a group is a cause for all of them.
 """
 
 import math
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 
 from coordsvc.chaos.record.history import CANCELLED, OK, History, Operation, by_task
 from coordsvc_proto import limits
+from coordsvc_proto.taskset import group_of
 
 _CAUSES = ("connect", "disconnect", "exit", "leave", "drop_out")
 _CLOCK_SLACK = 0.01  # The coordinator's timers count whole milliseconds.
@@ -22,9 +24,10 @@ def left_out_without_cause(history: History) -> Iterator[str]:
     for each in history.operations:
         number, departed = each.departures
         for task in departed:
-            if (key := (number, task, each.kind, each.use)) not in checked:
+            group = group_of(task, history.group_size)
+            if (key := (number, group, each.kind, each.use)) not in checked:
                 checked.add(key)
-                if not causes.explain(task, number, each):
+                if not any(causes.explain(mate, number, each) for mate in group):
                     yield f"{each} was released without task {task}, which had no cause to drop out"
 
 

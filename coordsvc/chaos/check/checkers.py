@@ -6,13 +6,14 @@ the last of its arrivals began, and before the first of them ended.
 
 import math
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 
 from coordsvc.chaos.check.causes import left_out_without_cause
 from coordsvc.chaos.record.history import BARRIERS, OK, OPEN, History, Operation, RoundView, by_task
 from coordsvc_proto.limits import MAX_STEP
+from coordsvc_proto.taskset import TaskSet, group_of
 
 _MEMORY_SLACK = 1.2
 _CALLS = (*BARRIERS, "drop_out", "write", "other")
@@ -62,11 +63,12 @@ def no_early_release(history: History) -> Iterator[str]:
 
 
 def rejoin_at_begin(history: History) -> Iterator[str]:
-    """A task that dropped out is in no in-round release until begin_loop admits it."""
+    """A task that dropped out, and its group, is in no in-round release until admitted again."""
     rounds = history.rounds()
     out_since: dict[tuple[int, int], float] = {}
-    for round_number, task, time in _drop_outs(history):
-        out_since[round_number, task] = min(time, out_since.get((round_number, task), math.inf))
+    for round_number, dropped, time in _drop_outs(history):
+        for task in group_of(dropped, history.group_size):
+            out_since[round_number, task] = min(time, out_since.get((round_number, task), math.inf))
     for each in history.operations:
         if each.kind == "barrier" and each.release and each.use:
             for task in each.release.members:
@@ -134,9 +136,11 @@ def progress(history: History) -> Iterator[str]:
         each for each in history.operations if each.start <= (history.stopped_at or math.inf)
     ]
     gone = {(each.task, each.incarnation) for each in watched if each.kind == "exit"}
+    stranded = _stranded(history, watched)
     for each in watched:
-        # In a job that goes on, a wait for a key or a departure may rightly last for ever.
-        is_due = finished or (each.kind in BARRIERS and each.start < calm)
+        # In a job that goes on, a wait for a key, a departure or a mate may rightly last for ever.
+        lacks_a_mate = each.kind == "begin_loop" and each.task in stranded
+        is_due = finished or (each.kind in BARRIERS and each.start < calm and not lacks_a_mate)
         if is_due and each.outcome == OPEN and (each.task, each.incarnation) not in gone:
             yield f"{each} never ended"
     if history.job_state == "failed":
@@ -156,7 +160,28 @@ def bounded(history: History) -> Iterator[str]:
             yield f"the coordinator grew from at most {early} to {late}"
 
 
-CHECKERS: dict[str, Callable[[History], Iterator[str]]] = {
+def whole_groups(history: History) -> Iterator[str]:
+    """Rounds, and in-round releases over all tasks, are made of whole groups."""
+    size = history.group_size
+    for view in history.rounds().values():
+        for name in ("members", "joined", "departed", "sources", "preempted"):
+            if lacking := _mates_lacking(getattr(view, name), size):
+                yield f"round {view.number} splits a group: its {name} lack {lacking}"
+    for calls in _uses(history, "barrier"):
+        for each in calls:
+            if each.release and each.use and each.use[2] is None:
+                if lacking := _mates_lacking(each.release.members, size):
+                    yield f"{each} was released with part of a group, without {lacking}"
+                break  # `agreement` compares the others with it.
+    for each in history.operations:
+        if (started := each.round) is None or each.step is None or each.step >= started.step:
+            continue
+        if each.task in started.joined and each.task in started.sources:
+            yield f"{each} reported step {each.step}, and is a source for step {started.step}"
+
+
+Checker = Callable[[History], Iterator[str]]
+CHECKERS: dict[str, Checker] = {
     checker.__name__.replace("_", "-"): checker
     for checker in (
         agreement,
@@ -166,13 +191,20 @@ CHECKERS: dict[str, Callable[[History], Iterator[str]]] = {
         fencing,
         progress,
         bounded,
+        whole_groups,
     )
 }
 
 
+def checkers_for(history: History) -> dict[str, Checker]:
+    """Those of the guarantees that its job has."""
+    has_groups = history.group_size > 1
+    return {name: each for name, each in CHECKERS.items() if has_groups or each is not whole_groups}
+
+
 def violations(history: History) -> dict[str, list[str]]:
     """By the name of each guarantee that does not hold."""
-    found = {name: list(checker(history)) for name, checker in CHECKERS.items()}
+    found = {name: list(checker(history)) for name, checker in checkers_for(history).items()}
     return {name: sentences for name, sentences in found.items() if sentences}
 
 
@@ -236,11 +268,29 @@ def _was_waiting(
     return False
 
 
+def _mates_lacking(tasks: tuple[int, ...], size: int) -> TaskSet:
+    counts = Counter(task // size for task in tasks)
+    split = (group_of(group * size, size) for group, count in counts.items() if count < size)
+    return TaskSet.of({task for group in split for task in group}.difference(tasks))
+
+
+def _stranded(history: History, watched: list[Operation]) -> set[int]:
+    """Tasks that cannot be admitted, since a mate is done, or is a spare that never came."""
+    known = {*range(history.num_tasks), *(each.task for each in watched)}
+    available = known - {each.task for each in watched if each.left_as_done}
+    return {
+        task
+        for task in known
+        if not available.issuperset(set(group_of(task, history.group_size)) - {task})
+    }
+
+
 def _check_advance(history: History, watched: list[Operation], calm: float) -> Iterator[str]:
     done = {each.task for each in watched if each.left_as_done}
     passes = by_task(each for each in watched if each.ended > calm and each.outcome == OK)
     has_rounds = any(each.round for each in watched)
-    for task in sorted(set(range(history.num_tasks)) - done):
+    excused = done | _stranded(history, watched) if has_rounds else done
+    for task in sorted(set(range(history.num_tasks)) - excused):
         steps = [each.round.step for each in passes[task] if each.round]
         if has_rounds and not steps:
             yield f"task {task} got into no round after the faults stopped"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from coordsvc.chaos.check.checkers import CHECKERS, violations
+from coordsvc.chaos.check.checkers import checkers_for, violations
 from coordsvc.chaos.record.history import NO_DATA_LINKS, History
 from coordsvc.chaos.report.figures import Cost, Figures, figures
 
@@ -36,7 +36,7 @@ class Verdict:
             return f"FAILED: the run broke {', '.join(self.violations)}"
         if self._doubt:
             return f"INCONCLUSIVE: {self._doubt}"
-        return f"PASSED: all {len(CHECKERS)} guarantees held"
+        return f"PASSED: all {len(checkers_for(self.history))} guarantees held"
 
     @property
     def warnings(self) -> list[str]:
