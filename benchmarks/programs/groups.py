@@ -22,7 +22,7 @@ ELEMENTS, SUMS, KILLS = 16 << 20, 20, 6
 Figures = dict[str, list[float]]
 
 
-def _ones(size: int, *spec: str) -> jax.Array:
+def _ones(size: int, *spec: str) -> Any:
     home = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("x",)), jax.P(*spec))
     return jax.block_until_ready(jnp.ones(size, device=home))
 
@@ -54,7 +54,8 @@ def measure_sums(client: SyncClient, scratch: Path) -> Figures:
 
 def measure_stalls(client: SyncClient, scratch: Path) -> Figures:
     """Group 1's processes take turns to die, while group 0 waits for them in a sum."""
-    mark, stalls, steps = scratch / "killed", [], []
+    mark, stalls = scratch / "killed", []
+    steps: list[tuple[int, int]] = []
     gradient = _ones(1 << 18, "x")
 
     def step_fn(state: Any, step: SyncStep) -> Any:

@@ -1,6 +1,6 @@
 """Trains a transformer with FSDP in each group. Its arguments are a directory and the steps.
 
-    JAX_NUM_CPU_DEVICES=2 coordsvc run -n 4 --group-size 2 -- python elastic.py /tmp/fsdp 200
+JAX_NUM_CPU_DEVICES=2 coordsvc run -n 4 --group-size 2 -- python elastic.py /tmp/fsdp 200
 """
 
 import sys

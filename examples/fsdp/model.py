@@ -62,7 +62,9 @@ def loss(params, batch):
         heads = (jax.nn.standardize(hidden) @ layer["attend"]).reshape(ROWS, LENGTH, 3 * HEADS, -1)
         attended = jax.nn.dot_product_attention(*jnp.split(heads, 3, axis=2), is_causal=True)
         hidden += attended.reshape(hidden.shape) @ layer["mix"]
-        hidden += jax.nn.gelu(jax.nn.standardize(hidden) * layer["gain"] @ layer["up"]) @ layer["down"]
+        hidden += (
+            jax.nn.gelu(jax.nn.standardize(hidden) * layer["gain"] @ layer["up"]) @ layer["down"]
+        )
     logits = jax.nn.standardize(hidden) @ params["bytes"].T
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 

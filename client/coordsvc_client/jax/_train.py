@@ -11,18 +11,18 @@ from coordsvc_client import Client, InvalidRequest, SyncClient
 from coordsvc_client.jax._arguments import as_json, duration, own_host, whole
 from coordsvc_client.jax._arrays.keys import root_key
 from coordsvc_client.jax._arrays.snapshot import Snapshot
+from coordsvc_client.jax._arrays.spanning import layout_of
 from coordsvc_client.jax._checkpoint.saver import Saver
+from coordsvc_client.jax._checkpoint.store.group_storage import GroupStorage
+from coordsvc_client.jax._checkpoint.store.storage import Storage
 from coordsvc_client.jax._checkpoints import Checkpoints, checked_checkpoints
 from coordsvc_client.jax._data_parallel.attempt import Attempt
 from coordsvc_client.jax._data_parallel.data_plane import DataPlane
 from coordsvc_client.jax._data_parallel.driver import Driver
-from coordsvc_client.jax._data_parallel.options import Join, OnDivergence, Options
-from coordsvc_client.jax._executor import AsyncExecutor, Executor
-from coordsvc_client.jax._arrays.spanning import layout_of
-from coordsvc_client.jax._checkpoint.store.group_storage import GroupStorage
-from coordsvc_client.jax._checkpoint.store.storage import Storage
 from coordsvc_client.jax._data_parallel.groups.driver import GroupDriver
 from coordsvc_client.jax._data_parallel.groups.plane import GroupPlane
+from coordsvc_client.jax._data_parallel.options import Join, OnDivergence, Options
+from coordsvc_client.jax._executor import AsyncExecutor, Executor
 from coordsvc_client.jax._group.mates import Mates, check_processes
 from coordsvc_client.jax._step import Step, SyncStep
 from coordsvc_client.jax._user_code import call_async, call_blocking, run_calling_user_code

@@ -1,6 +1,6 @@
 """Runs the FSDP example, and kills or freezes itself at the points that the test has armed.
 
-In the directory HOME, each file in armed/ is named "TURN SIGNAL POINT RANK". They fire in turn, each
+Each file in the test's armed/ is named "TURN SIGNAL POINT RANK". They fire in turn, each
 once the job has recovered from the last, and move to fired/ with the step at which they did.
 """
 
@@ -17,7 +17,10 @@ from coordsvc_client.jax._accumulate import Accumulator
 from coordsvc_client.jax._checkpoint.format import boxes
 from coordsvc_client.jax._mesh import copy, senders
 
-HOME, EXAMPLE = Path(os.environ["HOME_OF_THE_TEST"]), Path(__file__).parents[3] / "examples" / "fsdp"
+HOME, EXAMPLE = (
+    Path(os.environ["HOME_OF_THE_TEST"]),
+    Path(__file__).parents[3] / "examples" / "fsdp",
+)
 TASK, GROUPS = int(os.environ["COORDSVC_TASK_ID"]), int(os.environ["COORDSVC_NUM_TASKS"]) // 2
 step = None
 """The latest that this process has begun."""

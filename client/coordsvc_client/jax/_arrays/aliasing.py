@@ -50,7 +50,10 @@ def with_own_memory(values: Sequence[Any], private: Sequence[Any] = ()) -> list[
             if (trace := data.traceback) is not last_trace:  # The results of a call share one.
                 last_trace, last_borrows = trace, _may_borrow(trace)
             if last_borrows and on_cpu(value) and id(value) not in _on_our_memory:
-                borrowed.append(index)
+                if value.is_fully_addressable:
+                    borrowed.append(index)
+                else:
+                    result[index] = _with_own_shards(value)
     if borrowed:
         with own_settings():
             copies = jax.device_put([values[index] for index in borrowed], may_alias=False)
@@ -100,6 +103,13 @@ def check_untied(
             "tied, %s",
             *(leaf_name(path), remedy),
         )
+
+
+def _with_own_shards(value: jax.Array) -> Any:
+    with own_settings():
+        shards = jax.device_put([each.data for each in value.addressable_shards], may_alias=False)
+    copy = jax.make_array_from_single_device_arrays(value.shape, value.sharding, shards)
+    return jax.block_until_ready(copy)
 
 
 def _may_borrow(trace: Any) -> bool:

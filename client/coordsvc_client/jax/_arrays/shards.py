@@ -17,7 +17,15 @@ import numpy as np
 
 from coordsvc_client import InvalidRequest
 from coordsvc_client.jax._arrays.aliasing import note_private
-from coordsvc_client.jax._arrays.leaves import WIDE_DTYPES, HostArray, Leaf, empty, is_key, on_cpu, weakly_typed
+from coordsvc_client.jax._arrays.leaves import (
+    WIDE_DTYPES,
+    HostArray,
+    Leaf,
+    empty,
+    is_key,
+    on_cpu,
+    weakly_typed,
+)
 from coordsvc_client.jax._arrays.settings import own_settings
 from coordsvc_client.jax._arrays.spanning import Box, assembled, own_boxes, spans
 
@@ -182,7 +190,9 @@ def from_host(
         with own_settings(x64=wide):
             if spans(like):
                 value = _own_shards(leaf, sharding, read_box or partial(box_in_rows, leaf, read))
-            elif sharding and not sharding.is_fully_replicated and leaf.has_data and not leaf.detail:
+            elif (
+                sharding and not sharding.is_fully_replicated and leaf.has_data and not leaf.detail
+            ):
                 value = _assemble(leaf.shape, sharding, read)
             else:
                 value = _to_jax(leaf, read_all(), sharding, committed)

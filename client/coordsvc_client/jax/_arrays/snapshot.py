@@ -143,7 +143,9 @@ class Snapshot:
             if leaf.kind == "python":
                 value = python_value(leaf)
             else:
-                value = from_host(leaf, partial(read, index), like, read_box and partial(read_box, index))
+                value = from_host(
+                    leaf, partial(read, index), like, read_box and partial(read_box, index)
+                )
             # An abstract leaf that has a sharding asks for devices, whatever kind was saved.
             asked = isinstance(like, jax.ShapeDtypeStruct) and like.sharding
             values.append(jax.device_put(value, asked) if asked and leaf.kind != "jax" else value)

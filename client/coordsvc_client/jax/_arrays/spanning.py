@@ -29,7 +29,8 @@ def spans(value: Any) -> bool:
 
 
 def box_of(index: Sequence[slice], shape: Sequence[int]) -> Box:
-    return tuple(each.indices(length)[:2] for each, length in zip(index, shape, strict=True))
+    """The index of a shard of keys also covers the axes of their data."""
+    return tuple(each.indices(length)[:2] for each, length in zip(index, shape, strict=False))
 
 
 def own_boxes(sharding: Any, shape: tuple[int, ...]) -> dict[Box, list[Any]]:

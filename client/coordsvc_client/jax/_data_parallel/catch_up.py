@@ -100,7 +100,9 @@ class CatchUp:
         self._min_tasks, self._job_step = job.min_tasks, job.step
         if job.is_training and self._only_compiles:
             compiled, self._has_rehearsed = self._has_rehearsed, True
-            return () if compiled else (do.ReportJoining(COMPILING, job.step), do.Rehearse(job.step))
+            return (
+                () if compiled else (do.ReportJoining(COMPILING, job.step), do.Rehearse(job.step))
+            )
         if not job.is_training:
             return () if self.source is not None else self.unfollow()
         if self._pass is not None:

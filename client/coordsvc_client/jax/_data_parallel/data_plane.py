@@ -156,7 +156,9 @@ class DataPlane:
     async def copy(self, provider: Endpoint, timeout: float, news: News) -> on.Event:
         limit = WaitLimit(timeout, news)
         try:
-            self.state = await self._executor.offload(partial(self._copy_from, provider, self.state, limit))
+            self.state = await self._executor.offload(
+                partial(self._copy_from, provider, self.state, limit)
+            )
         except StepAborted as error:
             return on.CopyFailed(str(error))
         return on.Copied()

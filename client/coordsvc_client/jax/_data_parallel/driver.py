@@ -315,7 +315,9 @@ class Driver:
                 case do.ExchangeCards(card, timeout):
                     address = self._plane.endpoint[1:]
                     payload = encode(replace(card, address=address)) if card else None
-                    release = self._as_seen(await self._barrier("exchange_addresses", payload, timeout))
+                    release = self._as_seen(
+                        await self._barrier("exchange_addresses", payload, timeout)
+                    )
                     cards = decode(Card, release)
                     for task_id, each in cards.items():
                         if each.address is not None:

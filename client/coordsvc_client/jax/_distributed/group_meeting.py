@@ -1,4 +1,4 @@
-"""What `Meeting` is for a whole job, for one group. It needs no keys, as its processes are linked."""
+"""What `Meeting` is for a whole job, for one group. It goes by their links, and not by keys."""
 
 import time
 from collections.abc import Awaitable, Callable

@@ -177,6 +177,11 @@ class Distributed:
         assert self._meeting is not None
         if isinstance(self._meeting, GroupMeeting):
             self._meeting.mates.leave(error)
+            if self._rank and not is_normal_exit(error):
+                # The first process is about to end, and JAX to abort this one with its error untold.
+                _disown()
+                self._held.close()
+                return
         timeout = self._shutdown_timeout
         if not is_normal_exit(error):
             timeout = min(timeout, _AFTER_AN_ERROR)

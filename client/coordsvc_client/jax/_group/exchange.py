@@ -31,9 +31,7 @@ class Listener(Protocol):
 class Exchange:
     """Any thread may use it. Its own thread reads, and calls the listener."""
 
-    def __init__(
-        self, links: dict[int, Link], rank: int, tasks: range, listener: Listener
-    ) -> None:
+    def __init__(self, links: dict[int, Link], rank: int, tasks: range, listener: Listener) -> None:
         self._links, self._rank, self._tasks = dict(links), rank, tasks
         self._listener = listener
         self._tally = Tally(len(tasks))

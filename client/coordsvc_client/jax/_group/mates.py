@@ -26,7 +26,9 @@ from coordsvc_client.jax._group.meeting import Meeting
 _log = logging.getLogger("coordsvc_client.jax")
 
 # For a process that is about to raise the same error as its mate.
-_GRACE = 0.8
+_GRACE = 0.6
+# JAX aborts the others when the first process ends, so that one lets them go first.
+_FIRST_S_GRACE = 1.4
 _POLL_INTERVAL = 0.5
 # Gloo may raise a moment before the link tells of the same death.
 _TIME_TO_HEAR = 0.3
@@ -46,8 +48,9 @@ class Mates:
         self._executor = Executor()
         self._exchange: Exchange | None = None
         self._failure: Future[tuple[str, float]] = Future()
-        """Why this process must end, and by when."""
-        self._is_leaving = self._has_shared_notice = False
+        """Why this process must end, and since when."""
+        self._grace = _GRACE
+        self._is_leaving = self._has_failed = self._has_shared_notice = False
 
     def meet(self, host: str, timeout: float) -> Future[None]:
         met: Future[None] = Future()
@@ -94,15 +97,17 @@ class Mates:
         if isinstance(error, MateGone | jax.errors.JaxRuntimeError | ValueError):
             is_ours = isinstance(error, InvalidRequest)
             if not is_ours and wait([self._failure], _TIME_TO_HEAR).done:
-                self._end()
-        self._is_leaving = True
+                self._grace = 0
+                threading.Event().wait()  # For `on_tick`.
+        self._is_leaving, self._has_failed = True, not is_normal_exit(error)
         if self._exchange is not None:
-            failed = error is not None and not is_normal_exit(error)
-            self._exchange.leave(f"has failed: {describe(error)}" if error and failed else None)
+            failure = error and self._has_failed and f"has failed: {describe(error)}"
+            self._exchange.leave(failure or None)
 
     def close(self) -> None:
+        """After a failure its links stay open, so that the first process can wait for its exit."""
         self._is_leaving = True
-        if self._exchange is not None:
+        if self._exchange is not None and not (self._has_failed and self.linked):
             self._exchange.close()
         self._executor.close()
 
@@ -112,7 +117,7 @@ class Mates:
 
     def on_failure(self, cause: str) -> None:
         if not self._failure.done():
-            self._failure.set_result((cause, time.monotonic() + _GRACE))
+            self._failure.set_result((cause, time.monotonic()))
 
     def on_tick(self) -> None:
         # The coordinator passes it on too, but the group must save even if that is away.
@@ -120,9 +125,13 @@ class Mates:
         if has_notice and self._exchange and not self._has_shared_notice:
             self._has_shared_notice = True
             self._exchange.share_notice()
-        is_due = self._failure.done() and time.monotonic() > self._failure.result()[1]
-        if is_due and not self._is_leaving:
-            self._end()
+        if self._is_leaving:
+            if self._exchange and not self.linked:
+                self._exchange.close()
+        elif self._failure.done():
+            grace = _FIRST_S_GRACE if self.rank == 0 and self.linked else self._grace
+            if time.monotonic() >= self._failure.result()[1] + grace:
+                self._end()
 
     async def _watch(self, incarnations: dict[int, int]) -> None:
         """For a mate that is frozen or whose machine has vanished, and so closes no link."""
@@ -144,7 +153,7 @@ class Mates:
         return None
 
     def _end(self) -> None:
-        threading.Timer(_GRACE / 2, os._exit, [ENDED_WITH_GROUP]).start()  # The log may block.
+        threading.Timer(0.2, os._exit, [ENDED_WITH_GROUP]).start()  # The log may block.
         cause = self._failure.result()[0]
         _log.warning("task %d ends, to restart with its group: %s", self._client.task_id, cause)
         os._exit(ENDED_WITH_GROUP)
@@ -152,7 +161,10 @@ class Mates:
 
 def check_processes(client: Client) -> None:
     """Each process must be the rank of JAX that it is of its group."""
-    theirs, ours = (jax.process_index(), jax.process_count()), (client.group_rank, client.group_size)
+    theirs, ours = (
+        (jax.process_index(), jax.process_count()),
+        (client.group_rank, client.group_size),
+    )
     if theirs == ours:
         return
     if client.group_size == 1:

@@ -42,7 +42,9 @@ class Meeting:
         """By the rank at the other end."""
         secret = await Directory(self._client).secret()
         try:
-            with closing(DataPort(host, self._me, secret, encrypted=self._client.encrypted)) as port:
+            with closing(
+                DataPort(host, self._me, secret, encrypted=self._client.encrypted)
+            ) as port:
                 await (self._receive(port) if self._me == self._first else self._call(port))
         except BaseException:
             for link in self._links.values():

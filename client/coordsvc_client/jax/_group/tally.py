@@ -22,7 +22,8 @@ class Tally:
         if len(words) < self._size:
             return {}
         del self._words[topic]
-        return dict.fromkeys(words, [words[each] for each in range(self._size)])
+        in_order = [words[each] for each in range(self._size)]
+        return dict.fromkeys(words, in_order)
 
     def withdraw(self, topic: str, rank: int) -> Answers:
         if rank not in (words := self._words.get(topic, {})):

@@ -133,10 +133,7 @@ def test_a_process_of_jax_distributed_restores_and_exports_alone(tmp_path, pytho
     save(Checkpoints(tmp_path / "run"), 5, {"w": jnp.full(3, 14, "float32")})
     with socket.create_server(("127.0.0.1", 0)) as spare:
         service = f"127.0.0.1:{spare.getsockname()[1]}"
-    processes = [
-        python("-c", UNDER_JAX_DISTRIBUTED, rank, service, tmp_path)
-        for rank in (0, 1)
-    ]
+    processes = [python("-c", UNDER_JAX_DISTRIBUTED, rank, service, tmp_path) for rank in (0, 1)]
     processes[1].expect(r"result: \[14. 14. 14.\] 5 5")
 
 

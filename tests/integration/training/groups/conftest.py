@@ -33,13 +33,15 @@ def program(source):
 
 
 @pytest.fixture
-def start(python):
+def start(python, tmp_path):
     """Starts tasks of a job in groups of two, with no launcher."""
 
     def start(coordinator, source, *task_ids, size, **variables):
         variables = {"COORDSVC_GROUP_SIZE": "2", "JAX_NUM_CPU_DEVICES": "2", **variables}
+        if not (path := tmp_path / "program.py").exists():
+            path.write_text(program(source))
         return [
-            python("-c", program(source), **coordinator.variables(each, size) | variables)
+            python(path, **coordinator.variables(each, size) | variables)
             for each in task_ids or range(size)
         ]
 

@@ -65,8 +65,8 @@ EVERY_KIND = """
             assert (jax.process_count(), jax.device_count()) == (2, 4)
             options = {"checkpoints": saves, "verify_every": 1, "on_divergence": "fail"}
             check(await train(client, first_state(), step_fn, 3, **options))
-            like = first_state() | {"rows": spread(LARGE, None, "x"), "replicated": spread(LARGE, "x")}
-            check(saves.restore(like)[0])
+            otherwise = {"rows": spread(LARGE, None, "x"), "replicated": spread(LARGE, "x")}
+            check(saves.restore(first_state() | otherwise)[0])
             print("all is well")
 
     asyncio.run(main())
@@ -87,7 +87,8 @@ HOLDS_ONLY_ITS_SHARDS = """
     Copy.read_file = lambda copy, name: files.append(len(data := read_file(copy, name))) or data
 
     def filled(value):
-        return jnp.full(SHAPE, value, "float32", device=zeros().sharding.update(spec=jax.P(None, "x")))
+        by_columns = zeros().sharding.update(spec=jax.P(None, "x"))
+        return jnp.full(SHAPE, value, "float32", device=by_columns)
 
     def peak_of(work):
         'What NumPy and Python hold, in parts of the state. A whole leaf on the host would be 1.'

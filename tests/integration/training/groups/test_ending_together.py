@@ -89,7 +89,7 @@ def test_the_only_group_outlives_a_loss_with_no_exit(job):
         step = eventually(lambda: (status := job.coordinator.status()) and status.step)
         workers[victim].signal(signal.SIGSTOP)
         job.coordinator.await_task(victim, state="lost")
-        eventually(lambda: job.coordinator.task(1 - victim).state == "unsynced")
+        job.coordinator.await_task(1 - victim, state="unsynced")
         workers[victim].signal(signal.SIGCONT)
         eventually(lambda step=step: job.coordinator.status().step > step + 10)
     job.finish(*workers)
@@ -124,9 +124,9 @@ def test_a_preempted_group_saves_while_the_coordinator_is_away(job, tmp_path):
 
 def test_a_program_may_start_jax_distributed_by_itself(start, serve, tmp_path):
     source = """
-        address = os.environ["SERVICE"]
+        at = os.environ["SERVICE"]
         jax.distributed.initialize(
-            address, 2, TASK, cluster_detection_method="deactivate", coordinator_bind_address=address
+            at, 2, TASK, cluster_detection_method="deactivate", coordinator_bind_address=at
         )
         with connect_sync() as client:
             assert whole(train_sync(client, zeros(), counting, 3)).tolist() == [18] * 8

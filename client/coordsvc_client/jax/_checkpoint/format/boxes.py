@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from itertools import product
+from types import EllipsisType
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from coordsvc_client.jax._arrays.spanning import Box
 from coordsvc_client.jax._checkpoint.folders import for_each
 from coordsvc_client.jax._checkpoint.format import zarr
 from coordsvc_client.jax._checkpoint.format.writing import ORBAX_DTYPES, stored_form, stored_rows
+
+_Index = tuple[slice | EllipsisType, ...]
+"""With the ellipsis, an array of no axes gives an array too."""
 
 
 def chunk_within(leaf: Leaf, shard: zarr.Shape) -> zarr.Shape:
@@ -45,7 +49,7 @@ def box_files(
         start = box[0][0] * stored_rows(leaf) if box else 0
         box = ((start, start + shard.size),)
     for file, _, within_box in _overlaps(name, chunk, box):
-        yield file, bytes_of(shard[*within_box, ...])
+        yield file, bytes_of(shard[within_box])
 
 
 def read_box(
@@ -54,18 +58,16 @@ def read_box(
     """For a dtype that is stored as it is. It reads only the chunks that the box touches."""
     result = empty(tuple(stop - start for start, stop in box), leaf.dtype)
 
-    def fill(overlap: tuple[str, list[slice], list[slice]]) -> None:
+    def fill(overlap: tuple[str, _Index, _Index]) -> None:
         file, within_chunk, within_box = overlap
         data = np.frombuffer(read_file(file), result.dtype).reshape(chunk)
-        result[*within_box, ...] = data[*within_chunk, ...]
+        result[within_box] = data[within_chunk]
 
     for_each(fill, _overlaps(name, chunk, box))
     return result
 
 
-def _overlaps(
-    name: str, chunk: zarr.Shape, box: Box
-) -> Iterator[tuple[str, list[slice], list[slice]]]:
+def _overlaps(name: str, chunk: zarr.Shape, box: Box) -> Iterator[tuple[str, _Index, _Index]]:
     """Each chunk that the box touches: its file, and what they share, within each of the two."""
     axes = list(zip(chunk, box, strict=True))
     for numbers in product(*(range(a // size, math.ceil(b / size)) for size, (a, b) in axes)):
@@ -74,4 +76,4 @@ def _overlaps(
             low, high = max(start, at := number * size), min(stop, at + size)
             within_chunk.append(slice(low - at, high - at))
             within_box.append(slice(low - start, high - start))
-        yield zarr.chunk_file(name, numbers), within_chunk, within_box
+        yield zarr.chunk_file(name, numbers), (*within_chunk, ...), (*within_box, ...)

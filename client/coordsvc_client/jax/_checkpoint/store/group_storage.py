@@ -47,7 +47,8 @@ class GroupStorage(Storage):
     def save(self, step: int, take_state: Callable[[], Snapshot], *, upload: bool = True) -> None:
         if not (names := self._mates.gather(f"saving {step}", copy_name(), _TIME_TO_BEGIN)):
             raise CheckpointError("not every process of its group began to save it")
-        name, drafts, not_finite = names[0], [], set()
+        name, drafts = names[0], []
+        not_finite: set[str] = set()
 
         def write_part() -> tuple[dict[str, str], list[str]]:
             drafts.append(self._draft(state := take_state()))

@@ -94,7 +94,8 @@ class JointWriting:
             except Damaged as error:
                 if time.monotonic() > deadline:
                     raise CheckpointError(
-                        f"the processes that save together do not all see the same {str(self._directory.root)!r}: "
-                        f"{error}; give a directory or a URL that they share, or the four functions"
+                        "the processes that save together do not all see the same "
+                        f"{str(self._directory.root)!r}: {error}; give a directory or a URL that "
+                        "they share, or the four functions"
                     ) from None
             time.sleep(0.2)

@@ -80,7 +80,7 @@ class Storage:
         )
 
     def check_shared(self, job_is_new: bool) -> None:
-        """Raises unless all that write a checkpoint together see one directory. Here that is one."""
+        """Raises unless all that write a checkpoint together see one directory."""
 
     def steps(self) -> set[int]:
         """They may turn out to be incomplete."""

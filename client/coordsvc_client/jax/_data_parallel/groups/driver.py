@@ -130,4 +130,7 @@ class GroupDriver(Driver):
         shift, peers = self._rank * is_vote, self._among_peers
         members, said = peers(release.members), release.payloads
         payloads = {each: said[each - shift] for each in members if each - shift in said}
-        return Release(members, peers(release.departed), peers(release.objected), payloads, False)
+        departed, objected = peers(release.departed), peers(release.objected)
+        return replace(
+            release, members=members, departed=departed, objected=objected, payloads=payloads
+        )

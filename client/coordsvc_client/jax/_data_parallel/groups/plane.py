@@ -34,7 +34,7 @@ class _GroupAttempt(Attempt):
         pieces = Pieces(values, _names_in(structure), divide=True)
         del tree, values
         totals = await super().reduce(pieces.take(), mean=mean)
-        return structure.unflatten(pieces.joined(jax.tree.leaves(totals)))
+        return jax.tree.unflatten(structure, pieces.joined(jax.tree.leaves(totals)))
 
 
 class GroupPlane(DataPlane):
@@ -101,7 +101,7 @@ class _GroupRing(Ring):
         super().__init__()
         self._mates = mates
 
-    def reduce(self, *arguments: Any) -> list[HostArray]:  # type: ignore[override]
+    def reduce(self, *arguments: Any) -> list[HostArray]:
         with _in_all_or_none(self._mates, "sum"):
             return super().reduce(*arguments)
 
