@@ -11,7 +11,6 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from coordsvc_client.jax._errors import MateGone, StepAborted
-from coordsvc_client.jax._executor import detach
 from coordsvc_client.jax._group.tally import Answers, Tally
 from coordsvc_client.jax._mesh.links import Link, WaitLimit
 
@@ -43,7 +42,8 @@ class Exchange:
         for link in links.values():
             # A silent path must not end the group, which may hold the only state.
             link.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
-        detach("coordsvc-mates", self._read)
+        # It may outlast the program, and touches no array, so the exit must not wait for it.
+        threading.Thread(target=self._read, name="coordsvc-mates", daemon=True).start()
 
     @property
     def linked(self) -> list[int]:

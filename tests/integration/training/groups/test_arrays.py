@@ -115,9 +115,10 @@ HOLDS_ONLY_ITS_SHARDS = """
             _, peak = peak_of(lambda: train_sync(own, state, lambda x, _: x, 1, checkpoints=saves))
         print(peak)
         assert 0.5 <= peak < 0.9
+        files.clear()
         (restored, _), peak = peak_of(lambda: saves.restore(state))
+        print(peak, files)
         assert (restored.min(), restored.max(), sum(files)) == (7, 7, 64 * MIB)
-        print(peak)
         assert peak < 0.9
 """
 

@@ -28,7 +28,7 @@ TRAINS = """
             return counting(state, step)
 
         saves = Checkpoints(os.environ["STOP"] + "-saves", every=10**6)
-        final = train_sync(client, zeros(), step_fn, None, checkpoints=saves)
+        final = train_sync(client, zeros(), step_fn, None, checkpoints=saves, step_timeout=20)
         assert whole(final).tolist() == [6 * (steps[-1] + 1)] * 8
 """
 
