@@ -122,16 +122,9 @@ def test_tasks_that_return_in_turn_from_their_grace(story, kind):
     assert 0 < len(looks) < LINEAR
 
 
-def lines_for_a_status(tasks, *, brief):
-    """The lines that the core runs to answer it."""
-    story, lines = Story(), 0
-    joiner, *waiting, _ = members = story.running(tasks)
-    for task in members:
-        task.report({"loss": 1.0}, step=0)
-    joiner = story.restart(joiner)
-    for task in waiting:
-        task.barrier("sync")
-    handle = story.core.handle
+def lines_of_the_core(story, action):
+    """How many it runs for that action."""
+    lines, handle = 0, story.core.handle
 
     def count(frame, event, argument):
         nonlocal lines
@@ -149,7 +142,21 @@ def lines_for_a_status(tasks, *, brief):
             gc.enable()
 
     story.core.handle = counted_handle
-    assert joiner.status(brief=brief).result.synced == tasks - 1
+    action()
+    story.core.handle = handle
+    return lines
+
+
+def lines_for_a_status(tasks, *, brief):
+    story, answers = Story(), []
+    joiner, *waiting, _ = members = story.running(tasks)
+    for task in members:
+        task.report({"loss": 1.0}, step=0)
+    joiner = story.restart(joiner)
+    for task in waiting:
+        task.barrier("sync")
+    lines = lines_of_the_core(story, lambda: answers.append(joiner.status(brief=brief).result))
+    assert answers[0].synced == tasks - 1
     return lines
 
 
@@ -157,3 +164,21 @@ def lines_for_a_status(tasks, *, brief):
 def test_only_a_brief_status_costs_the_same_at_any_size(brief):
     small, large = (lines_for_a_status(each, brief=brief) for each in (4, TASKS))
     assert large == small if brief else large > small + TASKS
+
+
+def lines_with_incomplete_groups(groups, group_size):
+    """For a round of one group, and then for an arrival, beside groups that lack two tasks."""
+    story = Story()
+    members = story.running(group_size, max_tasks=(1 + groups) * group_size, group_size=group_size)
+    for task_id in range(group_size, (1 + groups) * group_size):
+        if task_id % group_size > 1:
+            story.connect(task_id).begin_loop(quorum_timeout=60)
+    joiner = story.connect(group_size)
+    a_round = lines_of_the_core(story, lambda: story.next_round(*members))
+    return a_round, lines_of_the_core(story, joiner.begin_loop)
+
+
+def test_incomplete_groups_add_nothing_to_a_round_or_an_arrival():
+    a_round, an_arrival = lines_with_incomplete_groups(2, 4)
+    assert lines_with_incomplete_groups(TASKS // 2, 4) == (a_round, an_arrival)
+    assert lines_with_incomplete_groups(2, TASKS // 2)[1] == an_arrival

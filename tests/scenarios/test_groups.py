@@ -4,6 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from coordsvc.chaos.check.checkers import progress
+from coordsvc.chaos.check.verdict import Verdict
+from coordsvc.chaos.record.history import Fault
 from coordsvc.cli.status_text import describe_job
 from coordsvc.core import Refused
 from coordsvc.server.web import page
@@ -449,6 +452,15 @@ def test_a_notice_does_not_reach_a_mate_s_next_incarnation(story):
     assert (rnd.joined, rnd.preempted) == ((2, 3), ())
 
 
+def test_the_notice_of_a_deserted_task_spares_the_mate_that_has_restarted(story):
+    a, b = story.running(2, **PAIRS)
+    waiting = story.restart(a).begin_loop()
+    b.notify_preemption()
+    raised(b.begin_loop(), Preempted)
+    story.restart(b).begin_loop()
+    assert (waiting.result.members, waiting.result.preempted) == ((0, 1), ())
+
+
 # The coordinator's restart
 
 
@@ -561,3 +573,36 @@ def test_only_a_restart_during_this_absence_deserts(story):
     assert absences(story) == {}
     a.lose()
     assert absences(story) == {0: ("lost", 0)}
+
+
+# The checkers
+
+
+@pytest.mark.parametrize(
+    ("mate", "complaints"),
+    [("is done", 0), ("is a spare that never came", 0), ("was lost", 3)],
+)
+def test_progress_is_not_owed_to_a_task_whose_group_cannot_be_whole(story, mate, complaints):
+    if mate == "is a spare that never came":
+        a, b = story.running(2, max_tasks=4, **PAIRS)
+        c = story.connect(2)
+    else:
+        a, b, c, d = story.running(4, **PAIRS)
+        d.leave() if mate == "is done" else d.lose()
+    waiting = c.begin_loop()
+    story.wait(1)
+    calm = story.clock.now
+    for _ in range(2):
+        story.wait(1)
+        story.next_round(a, b)
+    history = replace(story.history, num_tasks=story.status().num_tasks, calm_since=calm)
+    assert (waiting.pending, len(list(progress(history)))) == (True, complaints)
+
+
+@pytest.mark.parametrize(("size", "guarantees"), [(1, 7), (2, 8)])
+def test_a_verdict_counts_whole_groups_only_where_there_are_groups(story, size, guarantees):
+    for task in story.running(2, group_size=size):
+        task.leave()
+    faults = [Fault("cut", (0,), 0, 0, fired=True)]
+    history = replace(story.history, job_state="finished", calm_since=0, faults=faults)
+    assert Verdict.of(history).headline == f"PASSED: all {guarantees} guarantees held"

@@ -130,7 +130,8 @@ def _notify(job: Job, call: OpenCall) -> None:
     client = call.client
     if not client.notified:
         _take_notice(job, client, f"{client} has a preemption notice")
-        for mate in job.roster.mates(client):
+        # The signal that ends a deserted task must not also end the mates that have moved on.
+        for mate in () if client.deserted else job.roster.mates(client):
             if not mate.notified and mate.presence in (Presence.PRESENT, Presence.LOST):
                 _take_notice(job, mate, f"{mate} shares the preemption notice of {client}")
     job.ledger.reply([call], m.Done())

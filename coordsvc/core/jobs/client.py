@@ -96,9 +96,9 @@ class Client(ClientRecord):
         """Why the job goes on without it, unless that is by its own choice."""
         if self.presence in (Presence.FAILED, Presence.LOST):
             return self.presence.value
-        if self.presence is Presence.PRESENT and self.excluded and not self.joining:
-            return "excluded"
-        return None
+        # One that was excluded while it waited at begin_loop is admitted without another call.
+        is_out = self.excluded and not self.synced and not self.joining
+        return "excluded" if is_out and self.presence is Presence.PRESENT else None
 
     def mark_absent(self, now: float) -> None:
         """Comes before the change that may begin an absence, or turn it into another."""

@@ -70,7 +70,7 @@ class Roster:
     def admit(self, client: Client, call_id: int, step_to_pass: int) -> None:
         """Takes effect in the round that `start_round` is about to open."""
         client.step_to_pass, client.joining = step_to_pass, None
-        client.excluded = False  # It may have been waiting already, and so have made no call.
+        client.deserted = False
         client.synced_since = self.round.number + 1
         client.admitting_call = call_id
         self.synced[client.id] = client
