@@ -17,15 +17,9 @@ def test_it_comes_back_as_it_was(told, tmp_path):
     assert load(tmp_path / "history") == told
 
 
-def test_a_history_with_groups_has_a_version_of_its_own(told, tmp_path):
-    told.group_size = 2
-    save(told, path := tmp_path / "history")
-    assert json.loads(path.read_text().splitlines()[0])["version"] == 3
-    assert load(path) == told
-    assert load(SAVED).group_size == 1
-
-
-@pytest.mark.parametrize(("version", "figures"), [(1, ("passed", 4, 3)), (2, ("passed", 1, 19))])
+@pytest.mark.parametrize(
+    ("version", "figures"), [(1, ("passed", 4, 3)), (2, ("passed", 1, 19)), (3, ("passed", 3, 9))]
+)
 def test_each_version_opens_whole_and_is_saved_as_that_version(tmp_path, version, figures):
     history = load(saved := SAVED.with_name(f"format-{version}.jsonl"))
     report = Verdict.of(history).as_json()
@@ -35,6 +29,7 @@ def test_each_version_opens_whole_and_is_saved_as_that_version(tmp_path, version
         map(json.loads, path.read_text().splitlines()) for path in (saved, tmp_path / "again")
     )
     assert (header["version"], after) == (version, before)
+    assert load(tmp_path / "again").group_size == (2 if version == 3 else 1)
 
 
 def test_an_editor_s_line_ends_and_mark_do_no_harm(tmp_path):
