@@ -14,6 +14,9 @@ from coordsvc_proto.net.environment import Environment
 
 _R = TypeVar("_R")
 
+MIN_TASKS_HELP = "the fewest that may train (default: 1, or one group)"
+GROUP_SIZE_HELP = "so many consecutive tasks are one replica, and restart as one (default: 1)"
+
 
 def seconds(text: str) -> float:
     try:

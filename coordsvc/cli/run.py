@@ -36,8 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-n", dest="workers", type=positive, help="how many workers to start here")
     add("--address", help="a running coordinator to use (default: start one for this job)")
     add("--job", help="the job's name (default: a new one)")
-    add("--min-tasks", type=positive, metavar="M", help="the fewest that may train (default: 1)")
+    add("--min-tasks", type=positive, metavar="M", help=options.MIN_TASKS_HELP)
     add("--max-tasks", type=positive, metavar="M", help="the most that may join (default: all)")
+    add("--group-size", type=positive, metavar="K", help=options.GROUP_SIZE_HELP)
     add(
         "--servers",
         type=positive,

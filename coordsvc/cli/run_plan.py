@@ -2,11 +2,13 @@
 
 import argparse
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 
 from coordsvc.cli import credentials, options
 from coordsvc.launch import Plan, fresh_job_name
 from coordsvc.launch.gpus import divide_gpus, share_gpus
+from coordsvc.launch.groups import misfit
 from coordsvc.launch.joining import Layout, fit_into
 from coordsvc.launch.remote_job import RemoteJob
 from coordsvc.server import run_event_loop
@@ -25,7 +27,14 @@ def plan_of(arguments: argparse.Namespace) -> Plan:
     checks.name(job, "--job")
     shown = credentials.of_client(arguments)
     sizes = (arguments.num_tasks, arguments.min_tasks, arguments.max_tasks)
-    layout = Layout(arguments.workers, arguments.first_task, *sizes, arguments.servers)
+    layout = Layout(
+        arguments.workers, arguments.first_task, *sizes, arguments.servers, arguments.group_size
+    )
+    if arguments.jax and (layout.group_size or 1) > 1:
+        raise Invalid(
+            "--jax makes all the workers one JAX program, and so cannot serve groups; leave it "
+            "out, and start JAX with coordsvc_client.jax.distributed"
+        )
     checks.count(layout.workers, "the number of tasks", "MAX_TASKS")
     if arguments.address is not None and arguments.job is not None:
         addresses = parse_addresses(arguments.address, "--address")
@@ -34,6 +43,11 @@ def plan_of(arguments: argparse.Namespace) -> Plan:
         raise Invalid("give -n, the number of workers, or a running job's --address and --job")
     task_ids = layout.task_ids
     num_tasks = layout.num_tasks or len(task_ids)
+    whole = {"--num-tasks" if layout.num_tasks else "-n": num_tasks}
+    limits = {"--min-tasks": layout.min_tasks, "--max-tasks": layout.max_tasks}
+    if layout.first_task is not None and not layout.num_tasks:
+        whole = {"without --num-tasks, the job's size": num_tasks}
+    check_groups(layout.group_size or 1, layout.servers, whole | limits)
     _check_sizes(layout, num_tasks)
     if arguments.job is None and (task_ids[0] or task_ids[-1] < num_tasks - 1):
         raise Invalid("this is only a part of a job; give every launcher the same --job")
@@ -51,6 +65,7 @@ def plan_of(arguments: argparse.Namespace) -> Plan:
         hang_timeout=arguments.hang_timeout,
         strict=arguments.strict,
         side_by_side=arguments.ray is None,
+        group_size=layout.group_size or 1,
     )
     return _with_gpus(plan, arguments) if plan.side_by_side else plan
 
@@ -65,6 +80,17 @@ def _with_gpus(plan: Plan, arguments: argparse.Namespace) -> Plan:
             "give --gpus-per-worker to divide them"
         )
     return replace(plan, gpus=gpus)
+
+
+def check_groups(group_size: int, servers: int | None, sizes: Mapping[str, int | None]) -> None:
+    """`sizes` are by their flags."""
+    if group_size > 1 and servers:
+        raise Invalid(
+            f"--servers is for train_ps, which cannot run in groups of {group_size}; leave out "
+            "--servers, or run a job without --group-size"
+        )
+    if problem := misfit(sizes, "--group-size", group_size):
+        raise Invalid(problem)
 
 
 def _check_sizes(layout: Layout, num_tasks: int) -> None:

@@ -1,7 +1,7 @@
 """What a coordinator tells launchers: how their workers stand, and which ids are free."""
 
 from collections import OrderedDict
-from itertools import islice
+from itertools import chain, islice
 
 from coordsvc.core.jobs.job import Job
 from coordsvc.core.persistence.records import Presence
@@ -43,7 +43,13 @@ class Launchers:
         for (name, tasks), until in self._holds.items():
             if name == job.scope.job and until > now:
                 free -= tasks
-        return TaskSet.of(islice(free, count)) if len(free) >= count else NO_TASKS
+        # Whole groups as far as they go. The rest completes groups that others have begun.
+        size = job.roster.sizes.group_size
+        spans = (range(x.start + -x.start % size, x.stop - x.stop % size) for x in free.ranges())
+        whole = TaskSet(tuple(bound for ids in spans if ids for bound in (ids.start, ids.stop)))
+        granted = TaskSet.of(islice(whole, count - count % size))
+        granted |= TaskSet.of(islice(chain(free - whole, whole - granted), count % size))
+        return granted if len(granted) == count else NO_TASKS
 
 
 def report_exit(job: Job, command: admin.ReportExitRequest) -> admin.ExitOutcome:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 
+from coordsvc.launch.mates import TIME_TO_FOLLOW
 from coordsvc.launch.plan import Plan
 from coordsvc.launch.remote_job import RemoteJob
 from coordsvc.launch.run import Run
@@ -41,6 +42,9 @@ class Hangs:
             _log.warning("this coordinator cannot say which workers hang; upgrade it")
         kept = set()
         for run, absence in self.suspects():
+            if absence.kind == "deserted":  # Its group waits for it, and has lost its state anyway.
+                self.stop(run, absence)
+                continue
             if absence.seconds < timeout:
                 continue
             if absence.kind == "failed" or self._job.state != "cold":
@@ -55,10 +59,13 @@ class Hangs:
         self._kept = kept
 
     def stop(self, run: Run, absence: Absence) -> None:
-        since = _SINCE.get(absence.kind, absence.kind)
+        since, stop_timeout = _SINCE.get(absence.kind, absence.kind), self._plan.stop_timeout
         because = f"it still ran {absence.seconds:.0f} s after {since}"
+        if absence.kind == "deserted":
+            because = "it was out of the job, and a mate in its group had restarted without it"
+            stop_timeout = min(stop_timeout, TIME_TO_FOLLOW)
         _log.warning(
             "stopping %s, as %s (see --hang-timeout); its Python stacks follow", run.label, because
         )
         run.failed_first = absence.kind == "failed"
-        run.stop(because, self._plan.stop_timeout, with_stacks=True)
+        run.stop(because, stop_timeout, with_stacks=True)

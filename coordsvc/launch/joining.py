@@ -30,6 +30,7 @@ class Layout:
     min_tasks: int | None
     max_tasks: int | None
     servers: int | None
+    group_size: int | None = None
     granted: Sequence[int] | None = None
 
     @property
@@ -49,7 +50,7 @@ async def fit_into(job: RemoteJob, given: Layout) -> Layout:
                 else f"no coordinator at {job.address} answered; start one, or check --address"
             )
         return given
-    sizes = {name: getattr(status, name) for name in _SIZES}
+    sizes = {name: getattr(status, name) for name in (*_SIZES, "group_size")}
     if job.over:
         return replace(given, workers=1, first_task=0, **sizes)  # It will run nothing.
     for name, size in sizes.items():
@@ -75,7 +76,7 @@ async def _servers(job: RemoteJob) -> int | None:
 
 async def _free_ids(job: RemoteJob, status: JobStatus, workers: int | None) -> Sequence[int] | None:
     """None if this launcher is to take the place of the one that had the whole job."""
-    count, is_whole = workers or 1, workers == status.num_tasks
+    count, is_whole = workers or status.group_size, workers == status.num_tasks
     if is_whole and (count == status.max_tasks or job.is_first_release):
         return None
     if job.is_first_release:
@@ -91,8 +92,10 @@ async def _free_ids(job: RemoteJob, status: JobStatus, workers: int | None) -> S
         await asyncio.sleep(_RETRY_INTERVAL)
     if is_whole or job.over:
         return None
+    lack = f"fewer than {count} free ids" if count > 1 else "no free id"
+    if 1 < status.group_size <= count:
+        lack += f" in whole groups of {status.group_size}"
     raise StartError(
-        f"job {job.name!r} has max_tasks = {status.max_tasks}, and "
-        f"{f'fewer than {count} free ids' if count > 1 else 'no free id'}; start fewer workers, "
+        f"job {job.name!r} has max_tasks = {status.max_tasks}, and {lack}; start fewer workers, "
         "replace running ones with --first-task, or give the next job a larger --max-tasks"
     )

@@ -4,11 +4,14 @@ import asyncio
 import logging
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from coordsvc.background import alongside
+from coordsvc.launch.blame import Blame
+from coordsvc.launch.groups import by_group, group_of, with_mates
 from coordsvc.launch.hangs import Hangs
+from coordsvc.launch.mates import end_mates
 from coordsvc.launch.output import Write
 from coordsvc.launch.plan import Plan
 from coordsvc.launch.process import StartError
@@ -32,6 +35,7 @@ _STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 # Slurm sends SIGTERM twice, some milliseconds apart, and that is not a user's second request.
 _ECHO_SECONDS = 2.0
+_ROUTINE = (StartError, AccessDenied)
 
 
 class Launcher:
@@ -49,7 +53,7 @@ class Launcher:
         self._site = site or ThisMachine()
         self._no_more_restarts = asyncio.Event()
         self._job = RemoteJob(plan.job, addresses, plan.credentials, self._end_restarts)
-        self._starts: set[asyncio.Timeout] = set()
+        self._starts: dict[Run, asyncio.Timeout] = {}
         launchers = plan.num_tasks / len(plan.task_ids)
         self._poll_interval = max(_POLL_INTERVAL, launchers / _POLLS_A_SECOND)
         self._incarnations_before: dict[int, int] = {}
@@ -95,51 +99,98 @@ class Launcher:
                 signal.signal(number, before[number] or signal.SIG_DFL)
 
     async def _run_workers(self) -> None:
-        async with alongside(self._watch(), routine=(StartError, AccessDenied)) as background:
-            workers = [background.start(self._keep_running(each)) for each in self._plan.task_ids]
-            await asyncio.wait(workers)
+        groups = by_group(self._plan.task_ids, self._plan.group_size)
+        async with alongside(self._watch(), routine=_ROUTINE) as background:
+            await asyncio.wait([background.start(self._keep_running(each)) for each in groups])
 
-    async def _keep_running(self, task_id: int) -> None:
-        restarts = Restarts(self._plan.max_restarts)
-        while not self._no_more_restarts.is_set():
-            if not await self._start(run := Run(task_id, self._write)):
-                return
-            await self._see_out(run)
-            if not await self._is_wanted_back(run):
-                return
-            if not run.code and not run.outcome.task_state:
+    async def _keep_running(self, task_ids: Sequence[int]) -> None:
+        """The tasks of one group that run here. Without groups, that is one task."""
+        plan = self._plan
+        budgets = {each: Restarts(plan.max_restarts) for each in task_ids}
+        blame = Blame(self._job, group_of(task_ids[0], plan.group_size))
+        while budgets and not self._no_more_restarts.is_set():
+            runs = await self._run_together([Run(each, self._write) for each in budgets])
+            if plan.group_size > 1 and any(run.outcome.task_state != "done" for run in runs):
+                await self._check_in()
+                await blame.assign(runs)
+            runs.sort(key=lambda run: bool(run.follows))
+            for run in runs:
+                if not await self._is_wanted_back(run):
+                    del budgets[run.task_id]
+            runs = [run for run in runs if run.task_id in budgets]
+            if runs and not self._no_more_restarts.is_set():
+                if (delay := self._charge(runs, budgets)) is None:
+                    self._give_up(runs[0], TaskSet.of(budgets.keys() - {runs[0].task_id}))
+                    return
+                await self._pause(delay)
+
+    def _charge(self, runs: Sequence[Run], budgets: Mapping[int, Restarts]) -> float | None:
+        """The delay before they restart. None if the first, which is the cause, may not."""
+        delays = []
+        for run in runs:
+            restarts = budgets[run.task_id]
+            if not (run.code or run.outcome.task_state or run.follows):
                 _log.warning("%s, and had not joined the job", run.news)
-                break
+                return None
+            advanced, preempted = run.outcome.advanced, run.was_preempted
             delay = restarts.next_delay(
-                run.age, advanced=run.outcome.advanced, preempted=run.was_preempted
+                run.age, advanced=advanced, preempted=preempted, follows=run.follows
             )
             if delay is None:
                 _log.error("%s, and has used up %s", run.news, restarts.limit)
-                break
-            _log.warning("%s; %s in %.1f s", run.news, restarts.latest, delay)
-            await self._pause(delay)
-        else:
-            return
-        self._fates.given_up[task_id] = run
+                return None
+            delays.append(delay)
+        for run in runs:
+            _log.warning("%s; %s in %.1f s", run.news, budgets[run.task_id].latest, max(delays))
+        return max(delays)
+
+    def _give_up(self, run: Run, mates: TaskSet) -> None:
+        self._fates.given_up[run.task_id] = run
+        if mates:
+            _log.error("giving up on %s too, as a group cannot go on without %s", mates, run.label)
+
+    async def _run_together(self, runs: Sequence[Run]) -> list[Run]:
+        """Returns those that were started, once they have all exited."""
+        is_ending = False
+
+        async def see_through(run: Run) -> None:
+            nonlocal is_ending
+            if is_ending or self._no_more_restarts.is_set() or not await self._start(run):
+                return
+            await self._see_out(run)
+            mates = [each for each in runs if each is not run]
+            if mates and run.outcome.task_state != "done" and not is_ending:
+                is_ending = True
+                self._call_off_starts(mates)
+                if self._stop_signal is None:
+                    background.start(end_mates(run, mates, self._job, self._plan.stop_timeout))
+
+        async with alongside(routine=_ROUTINE) as background:
+            await asyncio.wait([background.start(see_through(run)) for run in runs])
+        return [run for run in runs if run.has_exited]
 
     async def _start(self, run: Run) -> bool:
-        """False if the job ends, or the launcher is stopped, while the worker waits for room."""
+        """False if the start is called off while the worker waits for room."""
         plan, site, address = self._plan, self._site, self._job.address
         environment = plan.worker_environment(address, run.task_id, run.launch_id, site.inherited)
         with suppress(TimeoutError):
             async with asyncio.timeout(None) as deadline:
-                self._starts.add(deadline)
+                self._starts[run] = deadline
                 try:
                     run.process = await site.start(plan.command, environment, run.label, run.write)
                     return True
                 finally:
-                    self._starts.discard(deadline)
+                    self._starts.pop(run, None)
         return False
 
     def _end_restarts(self) -> None:
         self._no_more_restarts.set()
-        while self._starts:
-            self._starts.pop().reschedule(0)
+        self._call_off_starts(list(self._starts))
+
+    def _call_off_starts(self, runs: Sequence[Run]) -> None:
+        for run in runs:
+            if deadline := self._starts.pop(run, None):
+                deadline.reschedule(0)
 
     async def _see_out(self, run: Run) -> None:
         process, task_id = run.process, run.task_id
@@ -148,12 +199,12 @@ class Launcher:
             process.ask_to_stop(self._stop_signal)
         try:
             await run.wait()
-            run.outcome = await self._job.report_exit(task_id, run.launch_id, process.cause_of_exit)
+            run.outcome = await self._job.report_exit(task_id, run.launch_id, run.cause_of_exit)
         finally:
             del self.runs[task_id]
             await process.clean_up()
         if run.outcome.task_state:
-            self._last_exits[task_id] = process.cause_of_exit
+            self._last_exits[task_id] = run.cause_of_exit
 
     async def _is_wanted_back(self, run: Run) -> bool:
         """Notes its fate, if it is not."""
@@ -169,7 +220,8 @@ class Launcher:
         if run.code:
             _log.warning("%s", run.news)
             ours = run.stopped_because or self._stop_signal is not None
-            if run.failed_first or (state in ("done", "failed") and not ours):
+            has_failed = run.failed_first or (state in ("done", "failed") and not ours)
+            if has_failed and not run.follows:
                 fates.failed_afterwards[task_id] = run
         return False
 
@@ -184,17 +236,28 @@ class Launcher:
         came_since = task.incarnation != self._incarnations_before.get(task_id)
         return came_since and task.state in ("synced", "unsynced", "done") and not task.reconnecting
 
+    @property
+    def _given_up(self) -> TaskSet:
+        """Whole groups, since a mate that runs elsewhere is of no use either."""
+        return with_mates(self._fates.given_up, self._plan.group_size)
+
     async def _check_in(self) -> JobStatus | None:
-        ours = TaskSet.of(self._plan.task_ids) - TaskSet.of(self._fates.given_up)
+        ours = TaskSet.of(self._plan.task_ids) - self._given_up
         return await self._job.check_in(ours, max(SHORTEST_HOLD, 3 * self._poll_interval))
 
     async def _watch(self) -> None:
         """A frozen or stuck worker does not exit by itself, so the coordinator has to be asked."""
         job, was_known = self._job, bool(self._job.state)
-        hangs = Hangs(job, self.runs, self._plan)
+        hangs, group_size = Hangs(job, self.runs, self._plan), self._plan.group_size
         while not await self._pause(self._poll_interval):
             if summary := await self._check_in():
                 was_known = True
+                if summary.group_size > group_size:
+                    group_size = summary.group_size
+                    _log.warning(
+                        "job %r has groups of %d tasks; give --group-size %d to restart each whole",
+                        *(job.name, group_size, group_size),
+                    )
                 hangs.stop_the_overdue()
                 await self._abort_if_stranded(summary)
             elif was_known and job.absent:
@@ -210,7 +273,7 @@ class Launcher:
 
     async def _abort_if_stranded(self, job: JobStatus) -> None:
         """The others must not wait for ever for workers that are given up on."""
-        if not (given_up := TaskSet.of(self._fates.given_up)) or self._job.over:
+        if not (given_up := self._given_up) or self._job.over:
             return
         if not job.round and given_up.bounds[0] < job.num_tasks:
             need = f"the job needs all of {TaskSet.below(job.num_tasks)} to start"

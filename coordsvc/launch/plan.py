@@ -39,6 +39,7 @@ class Plan:
     gpus: Shares = field(default_factory=dict)
     side_by_side: bool = True
     """The workers share this machine, and are not placed by Ray."""
+    group_size: int = 1
 
     @property
     def gpu_users(self) -> list[int]:
@@ -56,6 +57,7 @@ class Plan:
             "COORDSVC_NUM_TASKS": self.num_tasks,
             "COORDSVC_MIN_TASKS": self.min_tasks,
             "COORDSVC_MAX_TASKS": self.max_tasks,
+            "COORDSVC_GROUP_SIZE": self.group_size if self.group_size > 1 else None,
             "COORDSVC_LAUNCH_ID": launch_id,
             "COORDSVC_SERVERS": self.servers,
             "COORDSVC_LOCAL_RANK": neighbours.index(task_id),

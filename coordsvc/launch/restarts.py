@@ -13,16 +13,27 @@ class Restarts:
         self._renewable = in_all is None
         self._allowed = _IN_A_ROW if in_all is None else in_all
         self._used = 0
-        self._free = False
+        self._free = ""
+        """Why the latest restart did not count."""
         self._delay = _FIRST_DELAY
 
     def next_delay(
-        self, ran_for: float, *, advanced: bool = False, preempted: bool = False
+        self,
+        ran_for: float,
+        *,
+        advanced: bool = False,
+        preempted: bool = False,
+        follows: str = "",
     ) -> float | None:
-        """Uses up one restart, unless it is free. None if there is none left."""
+        """Uses up one restart, unless it is free. None if there is none left.
+
+        `follows` names the mate whose end was the cause of this worker's.
+        """
         if self._renewable and advanced:
             self._used = 0
-        self._free = self._renewable and preempted
+        self._free = "after its preemption" if self._renewable and preempted else ""
+        if follows:
+            self._free = f"with its mate {follows}, which ended first,"
         if not self._free:
             if self._used >= self._allowed:
                 return None
@@ -33,11 +44,7 @@ class Restarts:
 
     @property
     def latest(self) -> str:
-        return (
-            "restart after its preemption"
-            if self._free
-            else (f"restart {self._used} of {self._allowed}")
-        )
+        return "restart " + (self._free or f"{self._used} of {self._allowed}")
 
     @property
     def limit(self) -> str:

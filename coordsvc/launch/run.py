@@ -1,6 +1,7 @@
 """One run of one worker, as its launcher sees it: how it is stopped, and how it ended."""
 
 import asyncio
+import math
 import secrets
 import signal
 import time
@@ -12,6 +13,7 @@ from coordsvc.launch.site import Worker
 from coordsvc_proto.admin import ExitOutcome
 from coordsvc_proto.net.environment import STACKS_SIGNAL
 
+KILLED_WITH_GROUP = "killed with its group"
 _TIME_FOR_STACKS = 0.5
 _KEPT_BYTES = 16 << 10
 # An exception that is followed by more lines than this was not what ended the worker.
@@ -30,6 +32,13 @@ class Run:
         """Why the launcher has chosen to end it."""
         self.failed_first = False
         """Its task had failed before the launcher ended it."""
+        self.killed_with_group = False
+        self.follows = ""
+        """The mate whose end was the cause of its own."""
+        self.unprinted_error = ""
+        """With which its task had failed, if the launcher left it no time to say so."""
+        self.is_running = False
+        self.ended_at = math.inf
         self.code = 0
         self.outcome = ExitOutcome("", "")
         """What the coordinator said of its exit."""
@@ -55,16 +64,36 @@ class Run:
             later(delay + stop_timeout + 0.01, self.process.signal, signal.SIGKILL),
         ]
 
+    def kill_with_group(self) -> None:
+        self.killed_with_group = True
+        self.process.signal(signal.SIGKILL)
+
     async def wait(self) -> None:
+        self.is_running = True
         try:
             self.code = await self.process.wait()
+            self.ended_at = time.monotonic()
+            self.killed_with_group &= self.code == -signal.SIGKILL  # Or it had exited just before.
         finally:
+            self.is_running = False
             for timer in self._timers:
                 timer.cancel()
 
     @property
     def age(self) -> float:
         return time.monotonic() - self._started
+
+    @property
+    def has_exited(self) -> bool:
+        return self.ended_at < math.inf
+
+    @property
+    def was_ended_by_us(self) -> bool:
+        return self.killed_with_group or bool(self.stopped_because)
+
+    @property
+    def cause_of_exit(self) -> str:
+        return KILLED_WITH_GROUP if self.killed_with_group else self.process.cause_of_exit
 
     @property
     def was_preempted(self) -> bool:
@@ -75,14 +104,22 @@ class Run:
 
     @property
     def news(self) -> str:
-        return f"{self.label} {self.process.cause_of_exit}"
+        return f"{self.label} {self.cause_of_exit}"
+
+    @property
+    def sentence(self) -> str:
+        return self.news.replace(" killed ", " was killed ")
 
     @property
     def story(self) -> str:
         """The news, with its cause as far as that is known."""
+        if self.unprinted_error:
+            return f"{self.label} failed: {self.unprinted_error[:_LONGEST_QUOTE]}"
         if self.stopped_because:
             return f"{self.label} was stopped, as {self.stopped_because}"
-        news = self.news.replace(" killed by ", " was killed by ")
+        if self.killed_with_group:
+            return f"{self.label} had stopped responding, and was {KILLED_WITH_GROUP}"
+        news = self.sentence
         news += "" if self.outcome.task_state else ", and had not joined the job"
         if not self.code and not self.outcome.task_state:
             return f"{news}. Workers join it by calling coordsvc_client.connect()"

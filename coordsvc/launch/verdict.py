@@ -19,6 +19,7 @@ class Fates:
     done: set[int] = field(default_factory=set)
     taken: set[int] = field(default_factory=set)
     given_up: dict[int, Run] = field(default_factory=dict)
+    """Those that were the cause. Their mates are given up with them."""
     failed_afterwards: dict[int, Run] = field(default_factory=dict)
     """In their own code, when their part of the job was over."""
 

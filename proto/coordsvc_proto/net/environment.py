@@ -9,6 +9,8 @@ from coordsvc_proto.net.address import DEFAULT_ADDRESS, Address, parse_addresses
 
 STACKS_SIGNAL = signal.SIGURG
 """A launcher asks for a worker's stacks with it. By default a process ignores it."""
+ENDED_WITH_GROUP = 75
+"""The exit status of a process that ends itself because a mate in its group is gone."""
 
 
 class Environment:

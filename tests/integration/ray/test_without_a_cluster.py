@@ -70,6 +70,7 @@ def test_the_last_of_two_jobs_closes_the_connection_that_they_share(monkeypatch)
         ({"resources": {"GPU": -1}}, "'GPU=-1'; give each resource once"),
         ({"resources": {"GPU": 1, "gpu": 2}}, "'gpu=2'; give each resource once"),
         ({"jax": True}, "--jax serves this machine alone"),
+        ({"workers": 3, "group_size": 2}, "-n 3 is no multiple of --group-size 2"),
         ({"ray": "ray://127.0.0.1:10001"}, "run this on a node of the cluster"),
     ],
 )
