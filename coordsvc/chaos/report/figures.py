@@ -7,6 +7,7 @@ work to be done again: a lost step.
 import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
@@ -90,37 +91,42 @@ def _stall(commits: list[float], fault: Fault, until: float, usual: float | None
 def _rejoins(
     history: History, starts: list[tuple[float, RoundView]], fired: list[Fault]
 ) -> list[float | None]:
+    """By group, since its tasks drop out and rejoin together. A task with no mates is one too."""
+
+    def groups(tasks: Iterable[int]) -> set[int]:
+        return {task // history.group_size for task in tasks}
+
     admissions, strikes = defaultdict(list), defaultdict(list)
     for time, view in starts:
-        for task in view.joined:
-            admissions[task].append(time)
+        for group in groups(view.joined):
+            admissions[group].append(time)
     for fault in fired:
-        for task in fault.tasks:
-            strikes[task].append(fault.start)
+        for group in groups(fault.tasks):
+            strikes[group].append(fault.start)
 
     drop_outs = defaultdict(list)
     for each in history.operations:
         if each.kind == "connect":
-            drop_outs[each.task].append(each.start)
+            drop_outs[each.task // history.group_size].append(each.start)
     for event in history.events:
         if event.event in ("lost", "dropped_out") and event.task is not None:
-            drop_outs[event.task].append(event.time)
+            drop_outs[event.task // history.group_size].append(event.time)
 
-    def was_out(task: int, time: float) -> bool:
-        index = bisect_right(admissions[task], time)
-        admitted = admissions[task][index - 1] if index else -math.inf
-        return any(admitted < each < time for each in drop_outs[task])
+    def was_out(group: int, time: float) -> bool:
+        index = bisect_right(admissions[group], time)
+        admitted = admissions[group][index - 1] if index else -math.inf
+        return any(admitted < each < time for each in drop_outs[group])
 
-    def back_after(task: int, fault: Fault) -> float | None:
+    def back_after(group: int, fault: Fault) -> float | None:
         struck = fault.start
         dies = fault.kind.startswith(("kill", "preempt")) and fault.kind not in RELAY_KINDS
-        if not dies and was_out(task, struck):
+        if not dies and was_out(group, struck):
             return None  # It was on its way back from an earlier fault.
-        back = _next_after(admissions[task], struck)
-        return back - struck if back < _next_after(strikes[task], struck) else None
+        back = _next_after(admissions[group], struck)
+        return back - struck if back < _next_after(strikes[group], struck) else None
 
     return [
-        max(filter(None, (back_after(task, fault) for task in fault.tasks)), default=None)
+        max(filter(None, (back_after(each, fault) for each in groups(fault.tasks))), default=None)
         for fault in fired
     ]
 

@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import Literal
 
 from coordsvc.chaos.record.history import OK, OPEN, UNCERTAIN, History, Operation, by_task
+from coordsvc.launch.groups import group_of
 
 State = Literal["computing", "waiting", "joining", "unsynced", "dead"]
 _WAITS = ("begin_loop", "barrier", "setup")
@@ -100,7 +101,8 @@ def _left_out(history: History) -> dict[tuple[int, int], float]:
     for event in history.events:
         index = bisect_right(starts, event.time - _LOG_DELAY, key=lambda start: start[0])
         if index and event.event in ("lost", "dropped_out") and event.task is not None:
-            found.setdefault((event.task, starts[index - 1][1].number), event.time)
+            for task in group_of(event.task, history.group_size):
+                found.setdefault((task, starts[index - 1][1].number), event.time)
     for each in history.operations:
         if each.kind == "side":  # Its absentees may have left a later round.
             continue

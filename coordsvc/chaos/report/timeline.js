@@ -5,11 +5,20 @@ const canvas = document.querySelector("canvas");
 const details = document.getElementById("details");
 const pen = canvas.getContext("2d");
 
-const LEFT = 88, RIGHT = 12, LANE = 22, GAP = 4, AXIS = 24, NEAR = 4;
+const GROUPED = run.groupSize > 1, INDENT = GROUPED ? 72 : 0, GROUP_GAP = GROUPED ? 8 : 0;
+const LEFT = 88 + (GROUPED ? 48 : 0), RIGHT = 12, LANE = 22, GAP = 4, AXIS = 24, NEAR = 4;
 const ROW = run.rows.length > 24 ? 14 : 30;
 const FAULTS = 0, ROUNDS = LANE, LOG = 2 * LANE, TASKS = 3 * LANE + GAP;
-const BOTTOM = TASKS + run.rows.length * ROW;
-const rowTop = new Map(run.rows.map((row, index) => [row.task, TASKS + index * ROW]));
+const groupOf = (task) => Math.floor(task / run.groupSize);
+// Each group that has a row, with the tops of its first row and of its last.
+const rowTop = new Map(), groups = new Map();
+for (const { task } of run.rows) {
+  const group = groupOf(task), before = groups.size - groups.has(group);
+  const top = TASKS + rowTop.size * ROW + before * GROUP_GAP;
+  rowTop.set(task, top);
+  groups.set(group, [groups.get(group)?.[0] ?? top, top]);
+}
+const BOTTOM = TASKS + run.rows.length * ROW + Math.max(groups.size - 1, 0) * GROUP_GAP;
 let from = 0, to = run.end, width = 1, dragged = null, colours = {};
 
 const xOf = (time) => LEFT + ((time - from) / (to - from)) * width;
@@ -63,6 +72,15 @@ function drawRow(row) {
   }
 }
 
+function drawGroups() {
+  for (const [group, [first, last]] of groups) {
+    const height = last - first + ROW - GAP, x = INDENT - 12;
+    label(`group ${group}`, 0, first + height / 2, 0);
+    box("text", x, first, 1, height);
+    for (const y of [first, first + height - 1]) box("text", x, y, 6, 1);
+  }
+}
+
 function drawRounds() {
   let free = LEFT, last = -Infinity;
   for (const [time, , step, changed] of visible(run.rounds)) {
@@ -113,7 +131,8 @@ function draw() {
   label("faults", 0, FAULTS + 11, 0);
   label("steps", 0, ROUNDS + 11, 0);
   label("coordinator", 0, LOG + 11, 0);
-  for (const [task, top] of rowTop) label(`task ${task}`, 0, top + (ROW - GAP) / 2, 0);
+  for (const [task, top] of rowTop) label(`task ${task}`, INDENT, top + (ROW - GAP) / 2, 0);
+  if (GROUPED) drawGroups();
   pen.rect(LEFT, 0, width + RIGHT, BOTTOM + AXIS);
   pen.clip();
   run.rows.forEach(drawRow);
@@ -142,13 +161,15 @@ function describe(x, y) {
     const lines = run.events.slice(lastAt(run.events, time - near) + 1, lastAt(run.events, time + near) + 1);
     return lines.slice(0, 12).map(([at, text]) => `${(at / 1000).toFixed(3)} s  ${run.texts[text]}`);
   }
-  const row = run.rows[Math.floor((y - TASKS) / ROW)], span = row.spans[lastAt(row.spans, time)];
+  const row = run.rows.findLast((each) => rowTop.get(each.task) <= y);
+  const span = row.spans[lastAt(row.spans, time)];
   if (!span || time > span[1]) return [];
   const [start, end, state, detail, incarnation, number] = span;
   const isOut = ["unsynced", "joining"].includes(run.states[state]);
   const round = !isOut && run.rounds.find((each) => each[1] === number);
+  const who = `task ${row.task}${GROUPED ? ` of group ${groupOf(row.task)}` : ""}`;
   return [
-    `task ${row.task}${incarnation ? `, incarnation ${incarnation}` : ""}: ${run.states[state]}`,
+    `${who}${incarnation ? `, incarnation ${incarnation}` : ""}: ${run.states[state]}`,
     run.texts[detail],
     `for ${seconds(end - start)}, from ${(start / 1000).toFixed(3)} s`,
     round && describeRound(round),
@@ -202,6 +223,7 @@ document.querySelectorAll("tbody tr").forEach((line, index) => {
     canvas.scrollIntoView({ block: "nearest" });
   });
 });
+document.querySelector(".legend").style.marginLeft = `${LEFT}px`;
 addEventListener("resize", draw);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
 draw();

@@ -84,6 +84,7 @@ def _data(history: History) -> dict[str, Any]:
     return {
         "end": _ms(end),
         "states": _STATES,
+        "groupSize": history.group_size,
         "rows": [
             {
                 "task": task,
