@@ -7,14 +7,17 @@ from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
+from coordsvc.background import alongside
 from coordsvc.chaos.check.checkers import progress
 from coordsvc.chaos.clock import until
 from coordsvc.chaos.inject.faults import Injector
 from coordsvc.chaos.inject.schedule import Planned
 from coordsvc.chaos.inject.worker import Worker
+from coordsvc.chaos.mates import end_mates
 from coordsvc.chaos.record.history import Event, Fault, Operation
 from coordsvc.chaos.rig import Rig
 from coordsvc.launch import Plan, StartError
+from coordsvc.launch.groups import by_group
 from coordsvc.launch.process import describe_exit
 from coordsvc.launch.restarts import Restarts
 
@@ -57,7 +60,8 @@ class Campaign:
         """Raises `StartError` if the program cannot be tested. The rest is in the history."""
         try:
             async with asyncio.TaskGroup() as self._group:
-                helpers = [self._spawn(self._keep_running(task)) for task in self._plan.task_ids]
+                groups = by_group(self._plan.task_ids, self._plan.group_size)
+                helpers = [self._spawn(self._keep_running(tasks)) for tasks in groups]
                 helpers.append(self._spawn(self._follow_the_job()))
                 await self._await_the_start()
                 await self._strike()
@@ -146,21 +150,33 @@ class Campaign:
                 self._history.job_state, self._history.job_reason = "failed", crash
             elif status := await self._rig.status():
                 self._history.job_state, self._history.job_reason = status.state, status.reason
+                if (size := status.group_size) > self._plan.group_size:
+                    raise StartError(f"the program has groups of {size}; give --group-size {size}")
             await asyncio.sleep(_CHECK_INTERVAL)
 
-    async def _keep_running(self, task: int) -> None:
+    async def _keep_running(self, tasks: list[int]) -> None:
+        """The tasks of one group. Without groups, that is one task."""
         restarts = Restarts(sys.maxsize)
-        while not self._over:
+        while tasks and not self._over:
             started = self._rig.clock()
-            worker = await self._rig.start(self._plan, task)
-            await worker.exit()
-            self._check_testable(worker)
-            if not worker.may_fail:
-                await self._rig.report_exit(worker)
+            workers = [await self._rig.start(self._plan, task) for task in tasks]
+            async with alongside(routine=(StartError,)) as background:
+                exits = [background.start(self._see_out(each)) for each in workers]
+                background.start(end_mates(workers, self._plan.stop_timeout, lambda: self._over))
+                await asyncio.wait(exits)
+            if all(each.followed_a_mate for each in workers):
+                self._check_testable(workers[0])
+            if not any(each.may_fail for each in workers):
                 await asyncio.sleep(restarts.next_delay(self._rig.clock() - started) or 0)
-            if worker.done:
-                return
-            await until(lambda: task not in self._injector.struck, math.inf)
+            tasks = [each.task for each in workers if not each.done]
+            await until(partial(self._injector.struck.isdisjoint, tasks), math.inf)
+
+    async def _see_out(self, worker: Worker) -> None:
+        await worker.exit()
+        if not worker.followed_a_mate:
+            self._check_testable(worker)
+        if not worker.may_fail:
+            await self._rig.report_exit(worker)
 
     def _check_testable(self, worker: Worker) -> None:
         if self._rig.refusal:

@@ -13,9 +13,11 @@ from coordsvc.chaos.inject.data_links import DataLinks
 from coordsvc.chaos.inject.proxy import Proxy
 from coordsvc.chaos.inject.server_process import ServerProcess
 from coordsvc.chaos.inject.worker import Worker
+from coordsvc.chaos.mates import followed_a_mate
 from coordsvc.chaos.record.history import Event, History
 from coordsvc.chaos.record.listener import Connection, Listener, Stop, private_directory
 from coordsvc.launch import Plan
+from coordsvc.launch.groups import group_of
 from coordsvc.launch.output import Write
 from coordsvc.launch.process import describe_exit
 from coordsvc.text import flag, printable
@@ -53,6 +55,7 @@ class Rig:
         self._write = write
         self._addresses: dict[int, str] = {}
         self._running: dict[str, Worker] = {}
+        self._started: dict[str, float] = {}
         self._any_admitted = False
         self._directory = private_directory()
         route = self.data_links.route if proxies_data else None
@@ -108,8 +111,13 @@ class Rig:
     def relay_of(self, task: int) -> ServerProcess:
         return self.relays[task % len(self.relays)]
 
+    def mates_of(self, task: int) -> list[Worker]:
+        group = group_of(task, self.history.group_size)
+        return [self.workers[each] for each in group if each != task and each in self.workers]
+
     async def start(self, plan: Plan, task: int) -> Worker:
         self.history.num_tasks = plan.num_tasks
+        self.history.group_size = max(self.history.group_size, plan.group_size)
         proxy = self.proxies.setdefault(task, Proxy())
         servers = [self.relay_of(task), self.coordinator] if self.relays else [self.coordinator]
         routes = [str(await proxy.route_to(server.address)) for server in servers]
@@ -121,10 +129,14 @@ class Rig:
         environment |= self._listener.environment
         worker = Worker(task, launch_id, plan.command, environment, self._write, self._on_exit)
         self.workers[task] = self._running[launch_id] = worker
+        self._started[launch_id] = self.clock()
         return worker
 
     async def status(self) -> JobStatus | None:
-        return await self.coordinator.status(self.job)
+        if status := await self.coordinator.status(self.job):
+            # The program may have declared groups itself, and the checkers must know.
+            self.history.group_size = max(self.history.group_size, status.group_size)
+        return status
 
     async def report_exit(self, worker: Worker) -> None:
         """As `coordsvc run` does, so that the others need not wait out the grace period."""
@@ -162,10 +174,13 @@ class Rig:
 
     def _on_exit(self, worker: Worker) -> None:
         del self._running[worker.launch_id]
+        started = self._started.pop(worker.launch_id)
         if self.history.stopped_at is None:
             assert worker.returncode is not None
-            crashed = worker.returncode != 0 and not worker.may_fail
+            worker.followed_a_mate |= followed_a_mate(worker, started, self.history)
+            crashed = worker.crashed
             news = f"task {worker.task} {describe_exit(worker.returncode)}"
+            news += ", with its group" * worker.followed_a_mate
             if crashed and (last_words := worker.output.strip().rpartition("\n")[2]):
                 news += f": {last_words[:300]}"
             event = Event(self.clock(), "crashed" if crashed else "exited", news, worker.task)

@@ -23,6 +23,7 @@ from coordsvc.chaos.report.shell import pasteable
 from coordsvc.chaos.report.timeline import write_timeline
 from coordsvc.chaos.rig import Rig
 from coordsvc.cli import options
+from coordsvc.cli.run_plan import check_groups
 from coordsvc.cli.terminal import table
 from coordsvc.core import Timing
 from coordsvc.launch import Plan, StartError
@@ -39,6 +40,7 @@ _TIMEOUTS = {
     "join_timeout": Timing().join_timeout,
 }
 _DEFAULTS: dict[str, object] = {
+    "group_size": 1,
     "min_tasks": None,
     "servers": None,
     "interval": 4.0,
@@ -58,7 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     positive, add = options.whole_number(1), parser.add_argument
     add_seconds = partial(add, type=options.seconds, metavar="SECONDS")
     add("-n", dest="workers", type=positive, help="how many workers to start")
-    add("--min-tasks", type=positive, metavar="M", help="the fewest that may train (default: 1)")
+    add("--min-tasks", type=positive, metavar="M", help=options.MIN_TASKS_HELP)
+    add("--group-size", type=positive, metavar="K", help=options.GROUP_SIZE_HELP)
     add("--servers", type=positive, metavar="S", help="tasks below S are the servers of train_ps")
     add("--seed", type=options.whole_number(0), help="chooses the faults (default: a new one)")
     add_seconds("--duration", default=60.0, help="of the faults (default: %(default)g)")
@@ -103,7 +106,8 @@ def main(arguments: argparse.Namespace) -> int:
         _say(f"seed {arguments.seed}; the workers' output goes to {log.name}")
         stopped_by = run_event_loop(_run(rig, _campaign(arguments, rig, plan)))
     history_file.save(rig.history, directory / "history.jsonl")
-    has_links = plan.num_tasks > 1 and any(each.peer_wait for each in rig.history.operations)
+    has_peers = plan.num_tasks > plan.group_size
+    has_links = has_peers and any(each.peer_wait for each in rig.history.operations)
     if has_links and arguments.faults is None:
         _say("no fault struck the data links between workers; add --faults all to include them")
     verdict = Verdict.of(rig.history)
@@ -188,6 +192,8 @@ def _plan(arguments: argparse.Namespace) -> Plan:
     if not command or not arguments.workers:
         raise Invalid("give -n and a program, as in: coordsvc chaos -n 4 -- python train.py")
     checks.count(workers := arguments.workers, "-n", "MAX_TASKS")
+    sizes = {"-n": workers, "--min-tasks": arguments.min_tasks}
+    check_groups(group_size := arguments.group_size, arguments.servers, sizes)
     if (arguments.min_tasks or 1) > workers:
         raise Invalid(f"--min-tasks is more than -n; give {workers} or less")
     if (arguments.servers or 0) >= workers:
@@ -199,11 +205,13 @@ def _plan(arguments: argparse.Namespace) -> Plan:
     for kind in arguments.faults or ():
         if kind in RELAY_KINDS and not arguments.relays:
             raise Invalid(f"the fault {kind} needs relays; give --relays")
-        if kind in DATA_KINDS and workers < 2:
-            raise Invalid(f"the fault {kind} needs a link between two workers; give -n 2 or more")
-    plan = Plan(
-        command, "job", range(workers), workers, arguments.min_tasks, servers=arguments.servers
-    )
+        if kind in DATA_KINDS and workers == group_size:
+            ends = "groups" if group_size > 1 else "workers"
+            raise Invalid(
+                f"the fault {kind} needs a link between two {ends}; give -n {2 * workers} or more"
+            )
+    plan = Plan(command, "job", range(workers), workers, arguments.min_tasks)
+    plan = replace(plan, servers=arguments.servers, group_size=group_size)
     return replace(plan, gpus=share_gpus(plan.gpu_users))
 
 
@@ -215,7 +223,8 @@ def _default_kinds(arguments: argparse.Namespace) -> tuple[str, ...]:
 def _chosen_kinds(arguments: argparse.Namespace) -> tuple[str, ...]:
     given: tuple[str, ...] = arguments.faults or _default_kinds(arguments)
     if "all" in given:
-        return _default_kinds(arguments) + (DATA_KINDS if arguments.workers > 1 else ())
+        may_have_links = arguments.workers > arguments.group_size
+        return _default_kinds(arguments) + (DATA_KINDS if may_have_links else ())
     return given
 
 

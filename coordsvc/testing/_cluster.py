@@ -9,6 +9,7 @@ from functools import partial
 from coordsvc.chaos.inject.worker import Worker
 from coordsvc.chaos.record.history import RoundView
 from coordsvc.launch import Plan
+from coordsvc.launch.groups import misfit
 from coordsvc.testing._points import Moment, Point
 from coordsvc.testing._process import Process
 from coordsvc.testing._testbed import Testbed
@@ -52,6 +53,7 @@ class Cluster:
         tasks: Iterable[int] | None = None,
         min_tasks: int | None = None,
         max_tasks: int | None = None,
+        group_size: int = 1,
         env: Mapping[str, object] | None = None,
     ) -> None:
         """Starts a process for each of `tasks`, by default all. Earlier ones are left running."""
@@ -60,10 +62,13 @@ class Cluster:
         ids = list(range(num_tasks) if tasks is None else tasks)
         if not ids or not all(0 <= task < (max_tasks or num_tasks) for task in ids):
             raise ValueError(f"tasks is {ids}; give ids from 0, below num_tasks or max_tasks")
-        words, variables = list(map(str, command)), _as_text(env)
-        plan = Plan(
-            words, self.job, range(0), num_tasks, min_tasks, max_tasks, environment=variables
-        )
+        if not isinstance(group_size, int) or group_size < 1:
+            raise ValueError(f"group_size is {group_size!r}; give a whole number from 1 up")
+        sizes = {"num_tasks =": num_tasks, "min_tasks =": min_tasks, "max_tasks =": max_tasks}
+        if problem := misfit(sizes, "group_size =", group_size):
+            raise ValueError(problem)
+        plan = Plan(list(map(str, command)), self.job, range(0), num_tasks, min_tasks, max_tasks)
+        plan = replace(plan, environment=_as_text(env), group_size=group_size)
         self._plans |= dict.fromkeys(ids, plan)
         await self._start(dict.fromkeys(ids, plan))
 

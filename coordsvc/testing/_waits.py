@@ -102,9 +102,7 @@ class Waits:
         return None
 
     def _crashed(self) -> list[Worker]:
-        return [
-            each for each in self._rig.workers.values() if each.returncode and not each.may_fail
-        ]
+        return [each for each in self._rig.workers.values() if each.crashed]
 
     async def _give_up(self, what: str) -> NoReturn:
         lines = [f"gave up waiting until {what}"]

@@ -36,6 +36,9 @@ class Injector:
             and self._rig.relay_of(*planned.tasks) in self._relays_struck
         ):
             return False
+        mates = (mate for task in planned.tasks for mate in self._rig.mates_of(task))
+        if any((each.may_fail or not each.alive) and not each.done for each in mates):
+            return False  # The target is about to be restarted with its group.
         workers = (self._rig.workers[task] for task in planned.tasks)
         return all(each.task not in self.struck and (each.in_job or each.done) for each in workers)
 

@@ -32,6 +32,9 @@ class Worker:
         """Its latest."""
         self.may_fail = False
         """It has been sent a signal that is meant to end it, or a test expects its exit."""
+        self.followed_a_mate = False
+        """Its exit was only the result of what had happened to another task of its group."""
+        self.preempted = False
         self.paused = False
         self.returncode: int | None = None
         """Set once its output is complete."""
@@ -59,6 +62,10 @@ class Worker:
         return self.connection is not None and self.connection.done
 
     @property
+    def crashed(self) -> bool:
+        return bool(self.returncode) and not (self.may_fail or self.followed_a_mate)
+
+    @property
     def output(self) -> str:
         """Both streams, as far back as they are kept."""
         lines = b"".join(self._writes.copy()).decode(errors="backslashreplace").split("\n")
@@ -77,9 +84,13 @@ class Worker:
         self.may_fail |= self.alive
         self._process.signal(signal.SIGKILL)
 
+    def kill_with_group(self) -> None:
+        self.followed_a_mate |= self.alive
+        self._process.signal(signal.SIGKILL)
+
     def preempt(self) -> None:
         self.may_fail |= self.alive
-        self.paused = False
+        self.preempted, self.paused = True, False
         # Not to its group, where any signal that they do not expect would kill its data loaders.
         if self.alive:
             with suppress(ProcessLookupError):
