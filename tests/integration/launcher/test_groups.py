@@ -147,10 +147,10 @@ def test_a_frozen_mate_is_not_waited_for_and_is_the_cause(pair):
 
 @pytest.mark.slow
 def test_a_task_that_is_done_ends_nobody_and_is_not_ended(run, coordinator):
-    """Group 2's death comes last, so its mate's end shows that time has passed."""
+    """Group 2's death comes last, and shows that time has passed. Group 3 keeps the job running."""
     late = f"after(0, 'done'), after(3, 'lost'), {DIES}"
     parts = ("0", HANGS, "atexit.register(hang)", f"after(2, 'done'), {DIES}", late, HANGS)
-    launcher = run(worker(*parts), "--group-size", 2, *job_at(coordinator), workers=6)
+    launcher = run(worker(*parts, HANGS, HANGS), "--group-size", 2, *job_at(coordinator), workers=8)
     launcher.expect("task 5 killed with its group; restart")
     for task in (1, 2):
         assert not is_dead(int(launcher.expect(rf"task {task}\] pid (\d+)")[1]))
