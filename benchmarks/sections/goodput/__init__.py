@@ -24,8 +24,9 @@ _NOTE = (
     f"The state has 258 MiB, and a step sums a gradient of 86 MiB over {SHARDS} shards. A shard "
     f"also sleeps for {SHARD_SECONDS * 1000:g} ms, which stands for an accelerator. A sample is "
     f"the {_KILL_EVERY} s after a SIGKILL. The share is of the rate in the same job's undisturbed "
-    "steps, and takes no credit for short-handed steps that are quicker. The longest step is any "
-    "survivor's, from a kill until the joiner has made a step as a member, against a usual one."
+    "steps. Short-handed steps are quicker, as fewer workers share the cores, and count as usual "
+    "ones, except in the share with credit. The longest step is any survivor's attempt, from a "
+    "kill until the joiner has made a step as a member, against a usual step."
 )
 
 
@@ -139,7 +140,7 @@ def _fill(row: Row, measured: list[Period], is_judged: bool) -> None:
     longest = max((x.longest_try / x.usual_step for x in measured if x.longest_try), default=None)
     row.checks = [
         Check(share, "share", "of the steps", "≥", 0.98 if is_judged else None),
-        Check(ratio(useful, seconds), "share", "with that credit"),
+        Check(ratio(useful, seconds), "share", "with credit"),
         Check(longest, "ratio", "the longest step", "≤", 2 if is_judged else None),
         Check(fmean(each.usual_step for each in measured), "seconds", "a usual step"),
         Check(median(each.absence for each in measured), "seconds", "to rejoin"),

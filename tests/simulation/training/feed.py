@@ -57,7 +57,8 @@ class Follower:
         chance, began = worker.cluster.random, worker.clock.now
         while (path := plane.path_to(source)) == "stalls" and worker.clock.now < began + _SILENCE:
             await worker.sleep(_POLL)
-        self.closed |= bool(path) or not source.feed.is_open
+        self.turned_away = not path and not source.feed.is_open
+        self.closed |= bool(path) or self.turned_away
         source.feed.waiting += [] if self.closed else [self]
         pieces_left = chance.randint(2, 20)  # Of the state.
         while not self.closed and (path := plane.path_to(source)) != "refuses":

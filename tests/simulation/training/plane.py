@@ -211,7 +211,7 @@ class Plane:
         behind = None if follower.ended else follower.latest - self.state.step
         return on.Replayed(behind, self.worker.clock.now - began)
 
-    async def rehearse(self, step, members, rank):
+    async def rehearse(self, members, rank):
         await self.worker.sleep(self._program.compile_seconds)
 
     async def _take_offer(self, provider, timeout, news):

@@ -16,7 +16,7 @@ _TRIES = 4
 _PAUSE = 0.25
 _SILENCE = 5.0
 _REPORT_INTERVAL = 0.25
-# The first compiles with a shard, and the second whatever only a step without one needs.
+# The second compiles what a step without a shard needs, or all again if the first moved the state.
 _REPLAYS_TO_WARM_UP = 2
 # It cannot gain if it is no nearer after each of so many stretches in a row.
 _STRETCHES, _STRETCH_REPLAYS, _STRETCH_SECONDS = 3, 4, 1.0
@@ -48,7 +48,7 @@ class CatchUp:
         self.has_given_up = False
         """It takes the blocking copy, until it has been a member again."""
         self._me = task_id
-        self._only_compiles, self._has_rehearsed = options.layouts is not None, False
+        self._only_compiles = options.layouts is not None
         """A group does, and then takes the blocking copy."""
         self._silence = min(_SILENCE, options.step_timeout)
         self._pass: _Pass | None = None
@@ -99,10 +99,7 @@ class CatchUp:
     def _on_survey(self, job: on.Surveyed, now: float) -> Answer:
         self._min_tasks, self._job_step = job.min_tasks, job.step
         if job.is_training and self._only_compiles:
-            compiled, self._has_rehearsed = self._has_rehearsed, True
-            return (
-                () if compiled else (do.ReportJoining(COMPILING, job.step), do.Rehearse(job.step))
-            )
+            return do.ReportJoining(COMPILING, job.step), do.Rehearse()
         if not job.is_training:
             return () if self.source is not None else self.unfollow()
         if self._pass is not None:
@@ -140,8 +137,8 @@ class CatchUp:
     def _try_again(self, reason: str) -> Answer:
         orders = self.on_setback(reason)
         if not self.has_given_up:
-            return *orders, do.Pause(_PAUSE), do.Survey(brief=False)
-        return orders if self._replays else (*orders, do.Rehearse(self._job_step))
+            return *orders, do.Pause(_PAUSE * 3 ** (self._failures - 1)), do.Survey(brief=False)
+        return orders if self._replays else (*orders, do.Rehearse())
 
     def _advance(self, now: float) -> Answer:
         assert self._pass is not None

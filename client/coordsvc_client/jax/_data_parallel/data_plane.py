@@ -13,7 +13,7 @@ from coordsvc_client.jax._arrays.snapshot import Snapshot
 from coordsvc_client.jax._data_parallel import effects as do
 from coordsvc_client.jax._data_parallel import events as on
 from coordsvc_client.jax._data_parallel.attempt import Attempt, Hook, Vote
-from coordsvc_client.jax._data_parallel.replay import Rehearsal, Replay
+from coordsvc_client.jax._data_parallel.replay import Readiness, Rehearsal, Replay
 from coordsvc_client.jax._errors import StepAborted, release_frames
 from coordsvc_client.jax._executor import Executor
 from coordsvc_client.jax._mesh.copy import Offer, differing_leaves, receive_state
@@ -62,8 +62,9 @@ class DataPlane:
         self._follower: Follower | None = None
         self._sums: list[Sum] | None = None
         """Of the attempt under way, if anybody follows this member."""
-        self._must_compile_gradient = self._must_compile_digests = background
-        """Or the members would wait for that at a death, or at a joiner's admission."""
+        self._background, self._readiness = background, Readiness()
+        self._must_compile_digests = background
+        """Or the members would wait for that at a joiner's admission."""
         self._trims_due = 0
         self._mesh: Mesh | None = None
         self._offer: Offer | None = None
@@ -181,12 +182,13 @@ class DataPlane:
         limit, began = WaitLimit(timeout, news), self._executor.now()
         attempt = self._attempt(rnd, self._ring, limit, self._executor, self._tracer, vote)
         attempt.sums = self._sums = [] if self._feed.begin_attempt(snapshot) else None
-        attempt.may_break_off = self._must_compile_gradient
+        attempt.may_break_off = self._background and self._readiness.lacks(self.state)
         self._proposed = await self._call_step_fn(attempt)
-        self._must_compile_gradient &= not attempt.runs_a_shard
+        if self._background and attempt.runs_a_shard:
+            self._readiness.note()
         if attempt.broke_off:
             # Now, while the others compile too. It has sent nothing, so they do not notice.
-            await self.rehearse(rnd.step, rnd.members, rnd.rank)
+            await self.rehearse(rnd.members, rnd.rank)
             return await self.run_step(timeout, news, vote, snapshot)
         if attempt.failure is None:
             seconds = self._executor.now() - began - attempt.seconds_in_sums
@@ -196,9 +198,11 @@ class DataPlane:
         waited = attempt.limit.last_wait
         return on.StepFailed(attempt.failure, waited, sent, starved_at, attempt.seconds_in_sums)
 
-    async def rehearse(self, step: int, members: tuple[int, ...], rank: int) -> None:
-        self._must_compile_gradient = False
-        await self._call_step_fn(Rehearsal(step, members, rank, self._executor))
+    async def rehearse(self, members: tuple[int, ...], rank: int) -> None:
+        """The step is that of the state which this worker holds, however old that is."""
+        if self._readiness.lacks(self.state):
+            self._readiness.note()
+            await self._call_step_fn(Rehearsal(self.state.step, members, rank, self._executor))
 
     def pass_on(self) -> None:
         if (sums := self._sums) is not None:
@@ -233,12 +237,14 @@ class DataPlane:
                 await self._executor.offload(trim_heap)
                 return on.FeedCopied(taken.step)
             began = self._executor.now()
-            replay = Replay(taken, self._executor, commit, compiles=request.compiles)
+            if compiles := self._readiness.lacks(self.state) or request.compiles:
+                self._readiness.note()
+            replay = Replay(taken, self._executor, commit, compiles=compiles)
             if (proposed := await self._call_step_fn(replay)) is None:
                 return on.ReplayFailed(taken.step, replay.failure or "")
             if request.compiles:
                 _warn_if_resharded(self.state, proposed[0])
-            self.state, self._must_compile_gradient = proposed[0], False
+            self.state = proposed[0]
             await self._compile_digests()
         behind = None if follower.has_ended else follower.latest - self.state.step
         return on.Replayed(behind, self._executor.now() - began)

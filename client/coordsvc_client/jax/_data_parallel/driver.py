@@ -194,8 +194,11 @@ class Driver:
                 return on.LinksTried(await plane.ping(await self._find(peers), timeout, watch.news))
             case do.Recheck(peers, timeout):
                 return await self._recheck(peers, timeout)
-            case do.Survey() | do.Advance() | do.Rehearse():
+            case do.Survey() | do.Advance():
                 return await self._catch_up(request)
+            case do.Rehearse():
+                await plane.rehearse((plane.endpoint.task_id,), 0)
+                return on.Rehearsed()
             case do.Copy(provider, timeout) | do.Compare(provider, timeout):
                 fetch = plane.copy if isinstance(request, do.Copy) else plane.compare
                 endpoint = await self._directory.find(provider)
@@ -274,18 +277,13 @@ class Driver:
         with suppress(InvalidRequest):  # The program's metrics may have taken all the room.
             self._client.report({name: value})
 
-    async def _catch_up(self, request: do.Survey | do.Advance | do.Rehearse) -> on.Event:
+    async def _catch_up(self, request: do.Survey | do.Advance) -> on.Event:
         # A member sees its round through, as the others may be about to save.
         if self._client.preemption_notice is not None and self._member.phase is Phase.CATCHING_UP:
             return on.NothingToWaitFor()
-        match request:
-            case do.Survey(brief):
-                return await self._survey(brief)
-            case do.Advance():
-                return await self._plane.advance(request, self._allow_donation)
-            case do.Rehearse(step):
-                await self._plane.rehearse(step, (self._plane.endpoint.task_id,), 0)
-                return on.Rehearsed()
+        if isinstance(request, do.Survey):
+            return await self._survey(request.brief)
+        return await self._plane.advance(request, self._allow_donation)
 
     async def _survey(self, brief: bool) -> on.Surveyed:
         # The whole status grows with the job, and all the workers of a cold one ask at once.

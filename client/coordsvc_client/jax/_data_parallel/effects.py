@@ -110,7 +110,7 @@ class Compare:
 
 @dataclass(frozen=True)
 class Survey:
-    """Of the job. Outcome: `Surveyed`. This and the next two may also give `NothingToWaitFor`."""
+    """Of the job. Outcome: `Surveyed`. This and the next may also give `NothingToWaitFor`."""
 
     brief: bool
 
@@ -132,8 +132,6 @@ class Advance:
 @dataclass(frozen=True)
 class Rehearse:
     """Calls `step_fn` up to its first sum, to compile it. Outcome: `Rehearsed`."""
-
-    step: int
 
 
 @dataclass(frozen=True)

@@ -199,7 +199,7 @@ class FeedIdle:
 class FeedLost:
     reason: str
     busy: bool = False
-    """The member is sending another joiner a snapshot."""
+    """The member runs no step just now, or is sending another joiner a snapshot."""
     overflow: bool = False
     """This worker had no room for more totals."""
 

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from coordsvc_client.jax._arrays.leaves import HostArray
+from coordsvc_client.jax._arrays.snapshot import Snapshot
 from coordsvc_client.jax._data_parallel.attempt import Attempt, Hook, Vote
 from coordsvc_client.jax._data_parallel.events import RoundBegan
 from coordsvc_client.jax._errors import StepAborted
@@ -14,6 +15,7 @@ from coordsvc_client.jax._mesh.ring import Disagreement, Ring
 from coordsvc_client.jax._tracing import Tracer
 
 _ONLY_TO_COMPILE = "this call of step_fn was only to compile it"
+_MOST_COMPILATIONS = 4
 
 
 class Replay(Attempt):
@@ -53,6 +55,37 @@ class Rehearsal(Replay):
     def _before_waiting(self) -> None:
         self.give_up(_ONLY_TO_COMPILE)
         raise StepAborted(_ONLY_TO_COMPILE)
+
+
+class Readiness:
+    """Says whether the gradient is yet to be compiled for a state.
+
+    A first step may change where leaves lie, or their dtypes, and `jit` then compiles again.
+    """
+
+    def __init__(self) -> None:
+        self._compiled: list[tuple[int, object]] = []
+        self._asked: tuple[int, object] = (0, None)
+        self._is_settled = False
+
+    def lacks(self, state: Snapshot) -> bool:
+        if self._is_settled:
+            return False
+        self._asked = step, form = state.step, [*map(_form, state.values)]
+        compiled_at = [at for at, each in self._compiled if each == form]
+        self._is_settled = any(at != step for at in compiled_at)
+        return not compiled_at
+
+    def note(self) -> None:
+        """A shard has been run on the state that was last asked about."""
+        if not self._is_settled:
+            self._compiled.append(self._asked)
+            self._is_settled = len(self._compiled) >= _MOST_COMPILATIONS
+
+
+def _form(value: object) -> object:
+    traits = ("dtype", "weak_type", "sharding", "committed")
+    return type(value), *(getattr(value, each, None) for each in traits)
 
 
 class _Playback(Ring):

@@ -8,17 +8,18 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
 
 from coordsvc_client.jax._arrays.snapshot import Snapshot
 from coordsvc_client.jax._errors import StepAborted
-from coordsvc_client.jax._executor import detach
+from coordsvc_client.jax._executor import detach, spawn
 from coordsvc_client.jax._mesh.copy import send_state
 from coordsvc_client.jax._mesh.links import Link, WaitLimit
 from coordsvc_client.jax._mesh.records import Backlog, Record, send_record
 
-WELCOME, BUSY = b"\1", b"\0"
+BUSY, WELCOME, PREPARING = b"\0", b"\1", b"\2"
 
 # A joiner reads from a thread that does nothing else, so one that takes no byte for so long is
 # frozen or cut off.
@@ -26,7 +27,7 @@ _SILENCE = 10.0
 _LOOK_UP_EVERY = 0.1
 _RING_QUIET_FOR = 0.01
 # So that the joiner can tell a busy member from a dead one.
-_LONGEST_YIELD = 1.0
+_LONGEST_PAUSE = 1.0
 # What the kernel has been given can no longer be held back for the ring.
 _UNSENT_BYTES = 1 << 18
 
@@ -44,8 +45,8 @@ class Feed:
         self._waiting: dict[int, Link] = {}
         self._streams: list[_Stream] = []
 
-    def admit(self, joiner: int, _round: int) -> Callable[[Link], None] | None:
-        return partial(self._enlist, joiner) if self._open else None
+    def admit(self, joiner: int, _round: int) -> Callable[[Link], None]:
+        return partial(self._enlist, joiner)
 
     def begin_attempt(self, snapshot: Callable[[], Snapshot | None]) -> bool:
         """Serves those that have called since the last. Says whether the totals are wanted."""
@@ -73,7 +74,7 @@ class Feed:
             self._open = False
             waiting, self._waiting = self._waiting, {}
         for link in waiting.values():
-            link.close()
+            _turn_away(link)
         for stream in self._streams:
             stream.close()
 
@@ -84,7 +85,7 @@ class Feed:
             if self._open:
                 self._waiting[joiner] = link
             else:
-                link.close()
+                _turn_away(link)
 
 
 class _Stream:
@@ -114,6 +115,9 @@ class _Stream:
             with suppress(OSError):  # It has been closed already.
                 link.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
             assert self._state is not None
+            copying = spawn("coordsvc-snapshot", self._state.leaves)
+            while not wait([copying], _LONGEST_PAUSE).done:
+                link.send(PREPARING, limit)
             link.send(WELCOME, limit)
             send_state(link, self._state, limit)
             self._state = None
@@ -142,7 +146,7 @@ class _Yielding(WaitLimit):
         self._seen: int | None = None
 
     def check(self) -> None:
-        until = time.monotonic() + _LONGEST_YIELD
+        until = time.monotonic() + _LONGEST_PAUSE
         super().check()
         while (count := self._traffic()) not in (None, self._seen) and time.monotonic() < until:
             self._seen = count

@@ -10,7 +10,7 @@ from coordsvc_client.jax._arrays.snapshot import Snapshot
 from coordsvc_client.jax._errors import StepAborted, release_frames
 from coordsvc_client.jax._executor import spawn
 from coordsvc_client.jax._mesh.copy import receive_state
-from coordsvc_client.jax._mesh.feed import WELCOME
+from coordsvc_client.jax._mesh.feed import PREPARING, WELCOME
 from coordsvc_client.jax._mesh.links import Link, WaitLimit
 from coordsvc_client.jax._mesh.port import CONNECT_TIMEOUT
 from coordsvc_client.jax._mesh.records import Backlog, Record, receive_description, receive_totals
@@ -19,7 +19,7 @@ _LOOK_UP_EVERY = 0.02
 
 
 class Busy(StepAborted):
-    """The member is sending another joiner a snapshot, and keeps only one."""
+    """The member runs no step just now, or is sending another joiner a snapshot."""
 
 
 class Overflow(StepAborted):
@@ -71,7 +71,9 @@ class Follower:
         try:
             with closing(link := dial(limit.at_most(CONNECT_TIMEOUT))):
                 self._link = link
-                if link.receive(len(WELCOME), limit) != WELCOME:
+                while (word := link.receive(len(WELCOME), limit)) == PREPARING:
+                    pass
+                if word != WELCOME:
                     return Busy()
                 copy = [receive_state(link, None, like.pop(), limit)]
                 self.latest = copy[0].step

@@ -21,7 +21,7 @@ class Running:
 
     def __init__(self, job, step_fn=count_shards, state=lambda: ZERO, **options):
         self.job, self.workers, self.calls = job, {}, []
-        self.step, self.stopping = 0, False
+        self.step, self.stopping, self.shards = 0, False, 6
         self.before = None
         self._step_fn, self._state = step_fn, state
         self._options = {"join": "background", **options}
@@ -77,7 +77,7 @@ class Running:
 
     def _step_fn_of(self, worker):
         async def step_fn(state, step):
-            shards = step.shards(6)
+            shards = step.shards(self.shards)
             self.calls.append(
                 Call(worker, step.index, step.replaying, step.members, task_of(step), shards)
             )

@@ -100,6 +100,27 @@ def test_a_member_holds_one_snapshot_at_a_time(member):
         Follower(lambda _: link, state()).take(PATIENCE)
 
 
+def test_a_member_that_runs_no_step_says_that_it_is_busy(member):
+    early = member.call(1)
+    member.feed.close()
+    for link in (early, member.call(2)):
+        with pytest.raises(Busy):
+            Follower(lambda _, link=link: link, state()).take(PATIENCE)
+
+
+def test_a_member_is_not_silent_while_it_makes_its_snapshot(member, monkeypatch):
+    monkeypatch.setattr(_feed, "_LONGEST_PAUSE", 0.01)
+    made, leaves = threading.Event(), Snapshot.leaves
+    monkeypatch.setattr(Snapshot, "leaves", lambda each: made.wait(PATIENCE) and leaves(each))
+    link = member.call(1)
+    member.step()
+    follower = Follower(lambda _: link, state())
+    eventually(lambda: follower.received > 3)
+    made.set()
+    assert follower.take(PATIENCE).step == 5
+    follower.close()
+
+
 def test_a_joiner_that_hangs_up_costs_nothing_more(member):
     link = member.call(1)
     member.feed.begin_attempt(state)
@@ -110,7 +131,7 @@ def test_a_joiner_that_hangs_up_costs_nothing_more(member):
 
 
 def test_it_sends_nothing_more_while_the_ring_moves_bytes(member, monkeypatch):
-    monkeypatch.setattr(_feed, "_LONGEST_YIELD", 10 * PATIENCE)
+    monkeypatch.setattr(_feed, "_LONGEST_PAUSE", 10 * PATIENCE)
     sent, ring_waits = [], threading.Event()
 
     def traffic():

@@ -207,6 +207,28 @@ async def test_a_spare_compiles_once_while_the_others_do(team, ends_at, log):
     assert log.text == ""
 
 
+async def test_nobody_compiles_as_a_member_although_a_first_step_moves_the_state(team):
+    """Task 2 is a spare, which is needed once task 0 has died. That one then joins again."""
+    mesh, compiled = jax.sharding.Mesh(jax.devices(), "x"), {}
+
+    async def step_fn(state, step):
+        if step.shards(2):
+            compiled.setdefault((asyncio.current_task(), state.sharding), step.replaying)
+        return jax.device_put(state + await step.sum(1.0), jax.NamedSharding(mesh, jax.P()))
+
+    run = Running(team(3), step_fn, lambda: jnp.zeros(3))
+    run.shards = 2
+    await run.begin(0, 1, 2)
+    spare = run.workers[2]
+    await run.kill(0)
+    await run.steps_pass(2)
+    run.start(0)
+    await run.admitted(0)
+    await run.finish()
+    for worker in (spare, run.workers[0]):
+        assert [first for (x, _), first in compiled.items() if x is worker] == [True, True]
+
+
 async def test_under_blocking_joins_a_spare_gets_no_extra_call(team):
     calls = []
 

@@ -212,15 +212,16 @@ async def test_an_error_in_a_replay_is_the_joiner_s_alone(team):
 
 
 async def test_a_joiner_that_can_follow_nobody_compiles_before_it_falls_back(
-    team, network, blocking_copies, log
+    team, network, blocking_copies, log, monkeypatch
 ):
+    monkeypatch.setattr(catch_up, "_PAUSE", 0.01)
     run = Running(team(1, max_tasks=2))
     await run.begin(0)
     network.refuses = lambda caller, callee: caller == 1 and not run.replays(1)
     run.start(1)
     await run.admitted(1)
     assert await run.finish() == [counted(run.steps)] * 2
-    assert [each.shards for each in run.replays(1)] == [range(1)]
+    assert [(x.index, x.shards) for x in run.replays(1)] == [(0, range(1))], "its state's own step"
     assert (network.fired[1, 0], blocking_copies) == (4, [1])
     assert "it has failed 4 times to catch up" in log.text
 

@@ -129,6 +129,33 @@ def test_no_process_holds_or_reads_more_than_its_shards(start, serve, tmp_path):
         each.succeeds()
 
 
+QUEUED_SUMS = """
+    import asyncio
+
+    async def main():
+        async with connect() as client, distributed(client, "gloo"):
+            tries = []
+
+            async def step_fn(state, step):
+                tries.append(step.index)
+                if client.group == 1 and tries.count(step.index) == 1:
+                    raise StepAborted("in the whole group")
+                ones = zeros() + 1
+                return state + sum(await asyncio.gather(*(step.sum(ones) for _ in range(3))))
+
+            assert whole(await train(client, zeros(), step_fn, 10)).tolist() == [60] * 8
+            assert tries == sorted([*range(10)] * 2)
+
+    asyncio.run(main())
+"""
+
+
+@pytest.mark.slow
+def test_sums_that_are_queued_behind_an_aborted_one(start, serve):
+    for each in start(serve(), QUEUED_SUMS, size=4):
+        each.succeeds()
+
+
 HEALS = """
     with connect_sync() as client, distributed(client, "gloo"):
         def step_fn(state, step):

@@ -58,6 +58,10 @@ def test_groups_that_are_sharded_differently(start, serve):
             "the leaf 'root' began as [0:2], [2:4] in process 0",
         ),
         ("zeros(), counting, 5, start=TASK", "its group's processes have different steps"),
+        (
+            "{'own': TASK}, lambda x, _: x, 1, checkpoints=Checkpoints(__file__ + '-saves')",
+            "the leaf 'own' differs between the group's processes",
+        ),
     ],
 )
 def test_a_group_at_odds_with_itself(start, serve, call, complaint):

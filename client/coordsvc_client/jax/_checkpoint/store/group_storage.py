@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from coordsvc_client.jax._arrays.digests import leaf_digests
 from coordsvc_client.jax._arrays.heap import trim_heap
 from coordsvc_client.jax._arrays.shards import to_host
 from coordsvc_client.jax._arrays.sharing import OwnShards
@@ -50,11 +51,12 @@ class GroupStorage(Storage):
         name, drafts = names[0], []
         not_finite: set[str] = set()
 
-        def write_part() -> tuple[dict[str, str], list[str]]:
+        def write_part() -> tuple[dict[str, str], list[str], list[tuple[str, int]]]:
             drafts.append(self._draft(state := take_state()))
+            digests = _digests_of_the_rest(state)
             files = self._files(drafts[0], state, not_finite)
             del state  # So that it goes with its last file, and not after the upload.
-            return self.joint.write_part(step, name, files), sorted(not_finite)
+            return self.joint.write_part(step, name, files), sorted(not_finite), digests
 
         def commit() -> None:
             if not self._mates.rank:
@@ -62,8 +64,14 @@ class GroupStorage(Storage):
 
         parts = self._together(f"parts of {name}", write_part)
         trim_heap()
-        files = {file: checksum for each, _ in parts for file, checksum in each.items()}
-        leaves = sorted({leaf for _, each in parts for leaf in each})
+        for first, *others in zip(*(digests for *_, digests in parts), strict=True):
+            if any(each != first for each in others):
+                raise CheckpointError(
+                    f"the leaf {first[0]!r} differs between the group's processes, and a checkpoint "
+                    "has room for one value; make it an array that is sharded over them"
+                )
+        files = {file: checksum for each, *_ in parts for file, checksum in each.items()}
+        leaves = sorted({leaf for _, each, _ in parts for leaf in each})
         self._together(f"end of {name}", commit)
 
     def keep_without_upload(self, step: int, take_state: Callable[[], Snapshot]) -> str | None:
@@ -106,3 +114,11 @@ class GroupStorage(Storage):
                 yield from leaf_files(draft, index, arrays[0])
             if not is_finite(leaf, arrays):
                 not_finite.add(leaf.name)
+
+
+def _digests_of_the_rest(state: Snapshot) -> list[tuple[str, int]]:
+    """Of the leaves that span no processes, with their names."""
+    pairs = zip(state.names(), state.values, strict=True)
+    rest = [(name, value) for name, value in pairs if not isinstance(value, OwnShards)]
+    digests = leaf_digests(Snapshot.of([value for _, value in rest], state.step))
+    return [(name, digest) for (name, _), digest in zip(rest, digests, strict=True)]

@@ -78,6 +78,7 @@ class GroupDriver(Driver):
         if is_round := isinstance(event, on.RoundBegan | on.LoopEnded):
             patience = _LOOK_UP_EVERY
         elif isinstance(event, on.StepFailed):
+            await self._executor.offload(lambda: None)  # A cancelled sum may still be agreeing.
             patience = min(_PATIENCE_ALONE, self._options.step_timeout)
         while (words := await self._exchange(agreement.TOPIC, word, patience)) is None:
             if not is_round:

@@ -100,14 +100,28 @@ class _GroupRing(Ring):
     def __init__(self, mates: Mates) -> None:
         super().__init__()
         self._mates = mates
+        self._aborted: WaitLimit | None = None
+        """That of the last attempt whose abort all have agreed on."""
 
-    def reduce(self, *arguments: Any) -> list[HostArray]:
-        with _in_all_or_none(self._mates, "sum"):
-            return super().reduce(*arguments)
+    def reduce(self, arrays: Any, divisor: int, label: Any, limit: WaitLimit, progress: Any = None) -> list[HostArray]:
+        with self._alike("sum", limit):
+            return super().reduce(arrays, divisor, label, limit, progress)
 
     def end_step(self, round_number: int, limit: WaitLimit) -> None:
-        with _in_all_or_none(self._mates, "end"):
+        with self._alike("end", limit):
             super().end_step(round_number, limit)
+
+    @contextmanager
+    def _alike(self, place: str, limit: WaitLimit) -> Iterator[None]:
+        """Sums that were queued behind an aborted one may be cancelled in only some processes."""
+        if limit is self._aborted:
+            raise StepAborted("an earlier sum was aborted")
+        try:
+            with _in_all_or_none(self._mates, place):
+                yield
+        except (StepAborted, Disagreement):
+            self._aborted = limit
+            raise
 
     def can_end_step_at_once(self) -> bool:
         return False
