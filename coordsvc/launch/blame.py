@@ -79,9 +79,11 @@ def _first_to_fail(runs: Sequence[Run], absences: Mapping[int, Absence]) -> Run:
 
 def _explains(mate: TaskStatus, run: Run) -> bool:
     """Only a graver end explains another, so two launchers never blame each other's worker."""
-    if not run.outcome.task_state or run.stopped_because or run.killed_with_group:
+    error, state = mate.last_error or "", run.outcome.task_state
+    if run.was_deserted and not run.was_lost and state != "failed":
+        return not (_WAS_ENDED.search(error) or error.endswith("SIGABRT"))
+    if not state or run.was_ended_by_us:
         return False
-    error = mate.last_error or ""
     if run.code == ENDED_WITH_GROUP:
         # A task that leaves after a notice keeps the last error of an earlier incarnation.
         return run.outcome.had_notice or not _WAS_ENDED.search(error)

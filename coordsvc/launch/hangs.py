@@ -42,6 +42,7 @@ class Hangs:
             _log.warning("this coordinator cannot say which workers hang; upgrade it")
         kept = set()
         for run, absence in self.suspects():
+            run.was_lost |= absence.kind == "lost"
             if absence.kind == "deserted":  # Its group waits for it, and has lost its state anyway.
                 self.stop(run, absence)
                 continue
@@ -63,7 +64,7 @@ class Hangs:
         because = f"it still ran {absence.seconds:.0f} s after {since}"
         if absence.kind == "deserted":
             because = "it was out of the job, and a mate in its group had restarted without it"
-            stop_timeout = min(stop_timeout, TIME_TO_FOLLOW)
+            run.was_deserted, stop_timeout = True, min(stop_timeout, TIME_TO_FOLLOW)
         _log.warning(
             "stopping %s, as %s (see --hang-timeout); its Python stacks follow", run.label, because
         )

@@ -32,6 +32,10 @@ class Run:
         """Why the launcher has chosen to end it."""
         self.failed_first = False
         """Its task had failed before the launcher ended it."""
+        self.was_lost = False
+        """While its process ran."""
+        self.was_deserted = False
+        """It was stopped because a mate had restarted without it."""
         self.killed_with_group = False
         self.follows = ""
         """The mate whose end was the cause of its own."""

@@ -196,6 +196,15 @@ def test_a_frozen_worker_is_replaced_once_its_mate_elsewhere_has_restarted(pair,
     here.expect(FREE.format(0, 1))
 
 
+@pytest.mark.slow
+def test_a_worker_that_hangs_for_a_dead_mate_elsewhere_is_replaced_for_free(apart):
+    here, there = apart(worker(HANGS, DIES))
+    here.succeeds()
+    here.expect("stopping task 0, as .* a mate in its group had restarted")
+    here.expect(FREE.format(0, 1))
+    there.expect("task 1 killed by SIGKILL; restart 1 of 10")
+
+
 async def test_a_mate_that_still_waits_for_room_does_not_hold_up_the_end(coordinator):
     class Crowded(ThisMachine):
         async def start(self, command, environment, label, write):
