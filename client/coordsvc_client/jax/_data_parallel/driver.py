@@ -194,11 +194,8 @@ class Driver:
                 return on.LinksTried(await plane.ping(await self._find(peers), timeout, watch.news))
             case do.Recheck(peers, timeout):
                 return await self._recheck(peers, timeout)
-            case do.Survey() | do.Advance():
+            case do.Survey() | do.Advance() | do.Rehearse():
                 return await self._catch_up(request)
-            case do.Rehearse():
-                await plane.rehearse((plane.endpoint.task_id,), 0)
-                return on.Rehearsed()
             case do.Copy(provider, timeout) | do.Compare(provider, timeout):
                 fetch = plane.copy if isinstance(request, do.Copy) else plane.compare
                 endpoint = await self._directory.find(provider)
@@ -277,7 +274,10 @@ class Driver:
         with suppress(InvalidRequest):  # The program's metrics may have taken all the room.
             self._client.report({name: value})
 
-    async def _catch_up(self, request: do.Survey | do.Advance) -> on.Event:
+    async def _catch_up(self, request: do.Survey | do.Advance | do.Rehearse) -> on.Event:
+        if isinstance(request, do.Rehearse):
+            await self._plane.rehearse((self._plane.endpoint.task_id,), 0)
+            return on.Rehearsed()
         # A member sees its round through, as the others may be about to save.
         if self._client.preemption_notice is not None and self._member.phase is Phase.CATCHING_UP:
             return on.NothingToWaitFor()

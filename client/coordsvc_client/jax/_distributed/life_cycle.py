@@ -178,7 +178,7 @@ class Distributed:
         if isinstance(self._meeting, GroupMeeting):
             self._meeting.mates.leave(error)
             if self._rank and not is_normal_exit(error):
-                # The first process is about to end, and JAX to abort this one with its error untold.
+                # The first process is about to end, and JAX would abort this one in mid-shutdown.
                 _disown()
                 self._held.close()
                 return

@@ -43,7 +43,10 @@ EVERY_KIND = """
         before = sent[0]
         totals = await step.sum({name: state[name] for name in SUMMED})
         share = len(SUMMED) * LARGE.nbytes / 2
-        assert share < sent[0] - before < 1.01 * share
+        if step.index:
+            assert share < sent[0] - before < 1.01 * share
+        else:  # With the link's trial, and the first group's copy of its state.
+            assert sent[0] < 1.05 * (share + (TASK < 2) * (share + LARGE.nbytes))
         assert all(totals[name].sharding == state[name].sharding for name in SUMMED)
         rest = await step.mean([state["indivisible"], zeros() == 0, step.rank, np.float64(2)])
         assert (whole(rest[1]).tolist(), *rest[2:]) == ([1] * 8, 0.5, 2)

@@ -67,8 +67,8 @@ class GroupStorage(Storage):
         for first, *others in zip(*(digests for *_, digests in parts), strict=True):
             if any(each != first for each in others):
                 raise CheckpointError(
-                    f"the leaf {first[0]!r} differs between the group's processes, and a checkpoint "
-                    "has room for one value; make it an array that is sharded over them"
+                    f"the leaf {first[0]!r} differs between the group's processes, and a "
+                    "checkpoint has room for one value; make it an array that is sharded over them"
                 )
         files = {file: checksum for each, *_ in parts for file, checksum in each.items()}
         leaves = sorted({leaf for _, each, _ in parts for leaf in each})

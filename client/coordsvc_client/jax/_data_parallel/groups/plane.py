@@ -103,7 +103,9 @@ class _GroupRing(Ring):
         self._aborted: WaitLimit | None = None
         """That of the last attempt whose abort all have agreed on."""
 
-    def reduce(self, arrays: Any, divisor: int, label: Any, limit: WaitLimit, progress: Any = None) -> list[HostArray]:
+    def reduce(
+        self, arrays: Any, divisor: int, label: Any, limit: WaitLimit, progress: Any = None
+    ) -> list[HostArray]:
         with self._alike("sum", limit):
             return super().reduce(arrays, divisor, label, limit, progress)
 
