@@ -86,7 +86,7 @@ class Exchange:
         if self._rank:
             self._send(0, *message)
         else:
-            self._handle(0, *message)
+            self._handle(0, *json.loads(json.dumps(message)))  # As the others will see it.
 
     def _send(self, rank: int, *message: Any) -> None:
         if link := self._links.get(rank):
