@@ -187,11 +187,12 @@ def test_two_launchers_do_not_both_excuse_a_failure(apart, how):
 def test_a_frozen_worker_is_replaced_once_its_mate_elsewhere_has_restarted(pair, serve):
     flags = (*job_at(serve("--heartbeat-timeout", 4)), "--num-tasks", 2, "--first-task")
     source = worker(follows(1), "send(signal.SIGSTOP), hang()")
-    source = source.replace('"SIGUSR1"', '"SIGTERM"')  # So only SIGKILL ends it.
+    source = source.replace('"SIGUSR1"', '"SIGTERM"')  # So SIGTERM does not end it.
     here, there = (pair(source, *flags, task, workers=1) for task in (0, 1))
     there.succeeds()
     there.expect("stopping task 1, as .* a mate in its group had restarted")
-    there.expect("task 1 killed by SIGKILL; restart 1 of 10")
+    # Now and then faulthandler crashes on the stack of a thread that is just waking.
+    there.expect("task 1 killed by SIG(KILL|SEGV); restart 1 of 10")
     here.succeeds()
     here.expect(FREE.format(0, 1))
 
