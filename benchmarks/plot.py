@@ -75,8 +75,8 @@ def _stalls(axes: Any, rows: list[Row]) -> None:
 
 
 def _step_rates(axes: Any, rows: list[Row]) -> None:
-    axes.set_title("Goodput")
-    _bars(axes, rows, lambda row: row.median, "steps/s")
+    axes.set_title("Goodput: the share of the fault-free step rate")
+    _bars(axes, rows, lambda row: row.checks[0].value, "share")
 
 
 def _shared_costs(axes: Any, rows: list[Row]) -> None:
@@ -139,6 +139,7 @@ def _bars(axes: Any, rows: list[Row], value: Callable[[Row], float | None], unit
 
 
 def _colour(label: str) -> str:
+    label = systems.TORCHFT.label if label.partition(",")[0] == "torchft" else label
     return _COLOURS.get(label, _BLUE if label.startswith("coordsvc") else _GREY)
 
 

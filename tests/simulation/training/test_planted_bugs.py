@@ -12,6 +12,8 @@ from coordsvc_client.jax._data_parallel import effects as do
 from coordsvc_client.jax._data_parallel import events as on
 from coordsvc_client.jax._data_parallel import link_faults
 from coordsvc_client.jax._data_parallel.catch_up import CatchUp
+from coordsvc_client.jax._data_parallel.groups import agreement
+from coordsvc_client.jax._data_parallel.groups import driver as group_driver
 from coordsvc_client.jax._data_parallel.machine import Member
 from coordsvc_client.jax._data_parallel.verification import Verification
 from coordsvc_client.jax._job_keys import JobKeys
@@ -135,6 +137,14 @@ def a_joiner_that_cannot_gain_never_gives_up(monkeypatch):
     monkeypatch.setattr(CatchUp, "_give_up", lambda catch_up, _: catch_up.unfollow())
 
 
+def each_process_of_a_group_goes_by_what_it_saw(monkeypatch):
+    monkeypatch.setattr(agreement, "merged", lambda own, *_: own)
+
+
+def a_process_waits_for_a_mate_that_missed_the_round(monkeypatch):
+    monkeypatch.setattr(group_driver, "_LOOK_UP_EVERY", float("inf"))
+
+
 BUGS = [
     (a_member_commits_although_another_objects, "mixed", 181, "disagree on the step"),
     (a_failed_step_is_not_run_again, "mixed", 867, "disagree on the step"),
@@ -153,6 +163,8 @@ BUGS = [
     (an_aborted_step_is_passed_on, "background-stages", 0, "came for step"),
     (a_joiner_asks_to_be_admitted_at_once, "background-calm", 0, "took a blocking copy"),
     (a_joiner_that_cannot_gain_never_gives_up, "background-unfit", 0, "should fall back once"),
+    (each_process_of_a_group_goes_by_what_it_saw, "groups", 20, "parted ways"),
+    (a_process_waits_for_a_mate_that_missed_the_round, "groups", 36, "did not come to its end"),
 ]
 
 
