@@ -95,23 +95,25 @@ class Barriers:
         if not client.synced:
             return
         self._drop(client, because)
+        is_done = client.presence is Presence.DONE
         for mate in self._context.roster.mates(client):
             # A launcher ends a task that is excluded and makes no call. This one may hang in a
             # collective, unless it waits at begin_loop, or is finishing as its mate has.
-            if mate.id not in self.begin_loop.waits and client.presence is not Presence.DONE:
+            if mate.id not in self.begin_loop.waits and not is_done:
                 self._mark_excluded(mate)
-            self._drop(mate, f"{client} of its group dropped out ({because})")
+            self._drop(mate, f"{client} of its group dropped out ({because})", quietly=is_done)
 
     def _mark_excluded(self, client: Client) -> None:
         client.mark_absent(self._context.scope.world.now)
         client.excluded = True
 
-    def _drop(self, client: Client, because: str) -> None:
+    def _drop(self, client: Client, because: str, *, quietly: bool = False) -> None:
         synced_since = client.synced_since
         assert synced_since is not None, "a group's tasks are all synced, or none is"
         scope, roster = self._context.scope, self._context.roster
         roster.drop(client, because)
-        if client.presence is Presence.PRESENT:  # Its loss or leaving has had its own line.
+        # Its loss or leaving has had its own line.
+        if client.presence is Presence.PRESENT and not quietly:
             text = f"{client} is out of round {roster.round.number}, because {because}"
             scope.log("dropped_out", text, client.id)
         self.in_round.on_drop(client)

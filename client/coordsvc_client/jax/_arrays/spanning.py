@@ -132,7 +132,8 @@ def _cut(shape: tuple[int, ...], home: Any, divide: bool) -> _Cut:
         places = [_places(each, shape) for each in (home, sharding)]
         first = [_show(box) for process, box in places[0] if process == 0]
         mark = hashlib.blake2b(repr(places).encode(), digest_size=3).hexdigest()
-        layout = f"{', '.join(first[:2] + ['...'] * (len(first) > 2))} in process 0 (map {mark})"
+        shown = ", ".join(first[:2] + ["..."] * (len(first) > 2))
+        layout = f"shards of which rank 0 has {shown} (layout {mark})"
     return _Cut(shape, home, sharding, own_boxes(sharding, shape), layout)
 
 

@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from functools import partial
 from queue import SimpleQueue
 
-from coordsvc_client import BarrierTimeout, Client
+from coordsvc_client import BarrierTimeout, Client, JobFinished
 from coordsvc_client.jax._errors import StepAborted
 from coordsvc_client.jax._mesh.directory import Directory
 from coordsvc_client.jax._mesh.links import Link, WaitLimit
@@ -66,7 +66,7 @@ class Meeting:
         await self._client.kv.set(self._key, json.dumps(port.endpoint).encode(), overwrite=True)
         try:
             while missing := [rank for rank in others if rank not in links]:
-                self._wait_for(missing)
+                await self._wait_for(missing)
                 while not callers.empty():
                     rank, link = callers.get()
                     if rank in links:
@@ -94,10 +94,12 @@ class Meeting:
                         links[0] = port.dial(first, Purpose.MATES, 0, limit)
                     except StepAborted as error:
                         problem = f" ({error})"
-            self._wait_for([] if links else [0], "" if links else problem)
+            await self._wait_for([] if links else [0], "" if links else problem)
 
-    def _wait_for(self, ranks: list[int], problem: str = "") -> None:
+    async def _wait_for(self, ranks: list[int], problem: str = "") -> None:
         """With no ranks, it has reached the first process, and some other has not."""
+        if (job := await self._client.status(brief=True)).state == "finished":
+            raise JobFinished(f"job {job.name!r} has finished while this task waited for its group")
         if time.monotonic() < self._deadline and not self._is_called_off():
             time.sleep(self._pause)
             self._pause = min(1.2 * self._pause, _LONGEST_PAUSE)

@@ -143,3 +143,12 @@ def test_a_process_whose_mate_never_comes_says_so(start, serve):
     for each, missing in zip(start(serve(), source, 0, 3, size=4), (1, 2), strict=True):
         assert each.wait() == 1
         assert f"and after 0.5 s it lacks [{missing}]" in each.err
+
+
+def test_a_process_that_waits_for_its_mate_hears_of_the_job_s_end(job):
+    workers = job.start(size=2, COORDSVC_MAX_TASKS="4")
+    workers[0].expect("step 2")
+    [latecomer] = job.start(2, size=2, COORDSVC_MAX_TASKS="4")
+    job.coordinator.await_task(2, state="unsynced")
+    job.finish(*workers)
+    latecomer.expect("JobFinished: job 'job' has finished while this task waited for its group")

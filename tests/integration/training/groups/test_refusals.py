@@ -42,8 +42,8 @@ def test_groups_that_are_sharded_differently(start, serve):
     """
     first, _, *others = start(serve(), source, size=4)
     said = refusals(others)
-    assert "the state's sharding['w'] is '[0:4, 0:1], [0:4, 1:2] in process 0" in said
-    assert "here, but '[0:1, 0:4], [1:2, 0:4] in process 0" in said
+    assert "sharding['w'] is 'shards of which rank 0 has [0:4, 0:1], [0:4, 1:2]" in said
+    assert "here, but 'shards of which rank 0 has [0:1, 0:4], [1:2, 0:4]" in said
     assert "stepped" in first.succeeds()
     assert "stepped" not in others[0].out
 
@@ -55,9 +55,13 @@ def test_groups_that_are_sharded_differently(start, serve):
         ("zeros(), counting, 1, seed=TASK", "seed is 1 here, but 0 in another process"),
         (
             "zeros(), lambda x, _: spread(np.zeros(8, np.int32)), 1",
-            "the leaf 'root' began as [0:2], [2:4] in process 0",
+            "the leaf 'root' began as shards of which rank 0 has [0:2], [2:4]",
         ),
         ("zeros(), counting, 5, start=TASK", "its group's processes have different steps"),
+        (
+            "zeros(), lambda x, step: sys.exit(0) if TASK else counting(x, step), 1",
+            "rank 0 is in a sum, while rank 1 exits",
+        ),
         (
             "{'own': TASK}, lambda x, _: x, 1, checkpoints=Checkpoints(__file__ + '-saves')",
             "the leaf 'own' differs between the group's processes",

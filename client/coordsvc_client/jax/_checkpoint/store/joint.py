@@ -4,6 +4,7 @@ They write it in its place in the directory, which they must share. If it can be
 downloaded again, each uploads its part instead, and the directory holds only drafts.
 """
 
+import logging
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -24,8 +25,10 @@ from coordsvc_client.jax._checkpoint.store.retention import Retention
 from coordsvc_client.jax._checkpoint.store.uploads import Uploads
 from coordsvc_client.jax._errors import CheckpointError, Damaged
 
+_log = logging.getLogger("coordsvc_client.jax")
+
 # A network file system may show another machine's files only after a while.
-_TIME_TO_APPEAR = 30.0
+_TIME_TO_APPEAR, _WORTH_MENTIONING = 30.0, 2.0
 _WITNESS = "witness"
 
 
@@ -87,12 +90,15 @@ class JointWriting:
         commit(copy, replace(parts, files=parts.files | described))
 
     def _patiently(self, look: Callable[[], None]) -> None:
-        deadline = time.monotonic() + _TIME_TO_APPEAR
+        began, has_said = time.monotonic(), False
         while True:
             try:
                 return look()
             except Damaged as error:
-                if time.monotonic() > deadline:
+                if (waited := time.monotonic() - began) > _WORTH_MENTIONING and not has_said:
+                    has_said, root = True, str(self._directory.root)
+                    _log.warning("waiting for another process's files to appear in %r", root)
+                if waited > _TIME_TO_APPEAR:
                     raise CheckpointError(
                         "the processes that save together do not all see the same "
                         f"{str(self._directory.root)!r}: {error}; give a directory or a URL that "

@@ -80,7 +80,7 @@ def out_of_step(words: Sequence[Word]) -> CoordinationError:
 def one_sided(what: str) -> CoordinationError:
     return CoordinationError(
         f"the processes of this group have parted ways, so it must restart: {what}. All of them "
-        "must make the same sums, and raise StepAborted or call step.commit() alike"
+        "must make the same sums, and commit, raise StepAborted or exit alike"
     )
 
 
@@ -96,6 +96,7 @@ def _ready(details: Sequence[Any]) -> on.StepReady:
 _PLACES = {
     "sum": "is in a sum",
     "end": "has made its last sum",
+    "exit": "exits",
     "StepFailed": "has given up the step",
     "StepFinished": "has returned from step_fn",
     "StepReady": "is in step.commit()",

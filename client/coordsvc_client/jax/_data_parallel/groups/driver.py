@@ -5,6 +5,7 @@ from math import inf
 from typing import Any
 
 from coordsvc_client import Client, InvalidRequest, Release
+from coordsvc_client._host.exits import is_normal_exit
 from coordsvc_client.jax._arrays.snapshot import Snapshot
 from coordsvc_client.jax._checkpoint.saver import Saver
 from coordsvc_client.jax._data_parallel import effects as do
@@ -38,6 +39,22 @@ class GroupDriver(Driver):
         self._mates, self._rank, self._size = mates, mates.rank, client.group_size
         self._first_s_time = 0.0
         self._before_restoring: Snapshot | None = None
+
+    async def _train(self) -> None:
+        try:
+            await super()._train()
+        except SystemExit as leaving:
+            # That would count as done, and nobody would restart this process for its mates.
+            if is_normal_exit(leaving):
+                words = await self._exchange(agreement.TOPIC, ("exit", None), self._patience_alone)
+                if words is None:
+                    raise agreement.one_sided(f"rank {self._rank} alone exits") from leaving
+                agreement.same_place([each[:2] for each in words])
+            raise
+
+    @property
+    def _patience_alone(self) -> float:
+        return min(_PATIENCE_ALONE, self._options.step_timeout)
 
     async def _prepare(self) -> None:
         options = {name: repr(value) for name, value in asdict(self._options).items()}
@@ -79,7 +96,7 @@ class GroupDriver(Driver):
             patience = _LOOK_UP_EVERY
         elif isinstance(event, on.StepFailed):
             await self._executor.offload(lambda: None)  # A cancelled sum may still be agreeing.
-            patience = min(_PATIENCE_ALONE, self._options.step_timeout)
+            patience = self._patience_alone
         while (words := await self._exchange(agreement.TOPIC, word, patience)) is None:
             if not is_round:
                 raise agreement.one_sided(f"rank {self._rank} alone has given up the step")
