@@ -75,7 +75,7 @@ def test_the_first_release_s_checkpoint_opens_at_a_url():
 
 @pytest.mark.parametrize("shape", [(), (1,), (17,), (5, 3), (3, 11), (2, 3, 7), (1, 1, 40)])
 def test_orbax_reads_the_arrays_however_they_are_cut_into_chunks(local, monkeypatch, shape):
-    monkeypatch.setattr(zarr, "_CHUNK_BYTES", 32)
+    monkeypatch.setattr(zarr, "CHUNK_BYTES", 32)
     array = np.random.default_rng(0).normal(size=shape).astype(np.float32)
     state = {"dense": {"W": array, "w": array.astype(jnp.bfloat16)}, "_METADATA": array > 0}
     save(Checkpoints(local), 1, state)
@@ -89,7 +89,7 @@ def test_orbax_reads_the_arrays_however_they_are_cut_into_chunks(local, monkeypa
 
 @pytest.mark.parametrize("dtype", ["float32", "float8_e4m3fn"])
 def test_shards_need_not_end_where_chunks_do(local, monkeypatch, dtype):
-    monkeypatch.setattr(zarr, "_CHUNK_BYTES", 40)
+    monkeypatch.setattr(zarr, "CHUNK_BYTES", 40)
     array = jnp.arange(48).reshape(16, 3).astype(dtype)
     save(Checkpoints(local), 1, array)
     like = jax.ShapeDtypeStruct(array.shape, dtype, sharding=spread(4, "x"))
