@@ -24,9 +24,9 @@ PATIENCE = 60
 NEVER = 3600
 
 
-def eventually(probe):
+def eventually(probe, patience=PATIENCE):
     """The first true value that `probe` returns."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + patience
     while not (value := probe()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
@@ -75,14 +75,14 @@ class Process:
         for reader in self._readers:
             reader.start()
 
-    def expect(self, pattern):
+    def expect(self, pattern, patience=PATIENCE):
         def found():
             ended = not any(reader.is_alive() for reader in self._readers)
             match = re.search(pattern, self.out + self.err, re.MULTILINE)
             assert match or not ended, f"it ended without {pattern!r}:\n{self.out}{self.err}"
             return match
 
-        return eventually(found)
+        return eventually(found, patience)
 
     def go_on(self):
         """Lets its next `input()` return."""

@@ -46,7 +46,8 @@ def test_an_unreachable_host_gives_way_and_rejoins_when_the_network_heals(networ
     for host in others:
         host.ip(f"neighbour replace {NETWORK}.12 lladdr 02:00:00:00:00:99 dev eth0")
     workers[0].go_on()
-    workers[0].expect("at step 4")
+    # It takes 35 s, or 65 if task 2 has just sent data: its retransmissions put off the keepalives.
+    workers[0].expect("at step 4", patience=240)
     for host in others:
         host.ip(f"neighbour delete {NETWORK}.12 dev eth0")
     workers[0].go_on()

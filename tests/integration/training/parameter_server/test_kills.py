@@ -166,6 +166,9 @@ async def test_a_server_that_nobody_can_reach_gives_way_and_comes_back(cluster, 
     job = await cluster.status()
     await cluster.wait_until(lambda later: later.step >= job.step + 40)
     await cluster.heal(1)
+    # Calls that failed before the heal may put it out once more, though it counts as synced now.
+    job = await cluster.status()
+    await cluster.wait_until(lambda later: later.step >= job.step + 40)
     await finish(cluster, home)
     assert not went_back(cluster)
 
