@@ -104,7 +104,7 @@ class CatchUp:
             return () if self.source is not None else self.unfollow()
         if self._pass is not None:
             if job.step > self._pass.step and self._is_silent(now):
-                return self._try_again(f"it was silent for {self._silence:g} s")
+                return self._try_again(self._was_silent)
             return self._advance(now)
         if not job.sources:
             return do.Pause(_PAUSE), do.Survey(brief=False)
@@ -176,7 +176,7 @@ class CatchUp:
         elif isinstance(event, on.FeedLost):
             return event.reason
         elif not self._has_news(event) and self._is_silent(now):
-            return f"it was silent for {self._silence:g} s"
+            return self._was_silent
         return None
 
     def on_setback(self, reason: str | None) -> tuple[do.Order, ...]:
@@ -218,6 +218,10 @@ class CatchUp:
             return False
         self._pass.received, self._pass.overdue_since = event.received, None
         return True
+
+    @property
+    def _was_silent(self) -> str:
+        return f"it was silent for {self._silence:g} s"
 
     def _is_silent(self, now: float) -> bool:
         assert self._pass is not None

@@ -15,14 +15,13 @@ from coordsvc_client.jax._errors import StepAborted
 from coordsvc_client.jax._executor import detach
 from coordsvc_client.jax._mesh.links import Link, WaitLimit
 
-_LENGTH = struct.Struct("!I")
 _Send = Callable[[Link, Snapshot, WaitLimit], None]
 
 
 def send_state(link: Link, state: Snapshot, limit: WaitLimit) -> None:
     leaves = state.leaves()
     description = json.dumps({"step": state.step, "leaves": leaves_to_json(leaves)}).encode()
-    link.send(_LENGTH.pack(len(description)) + description, limit)
+    link.send_sized(description, limit)
     arrays = (value for leaf, value in zip(leaves, state.values, strict=True) if leaf.has_data)
     for slabs in read_ahead(arrays):
         for slab in slabs:
@@ -31,9 +30,8 @@ def send_state(link: Link, state: Snapshot, limit: WaitLimit) -> None:
 
 def receive_state(link: Link, step: int | None, like: Snapshot, limit: WaitLimit) -> Snapshot:
     """Of that step, or of any."""
-    [length] = _LENGTH.unpack(link.receive(_LENGTH.size, limit))
     try:
-        theirs, leaves = _read_description(link.receive(length, limit))
+        theirs, leaves = _read_description(link.receive_sized(limit))
     except (ValueError, RecursionError) as error:
         raise StepAborted(f"{link.peer} sent a damaged description of its state: {error}") from None
     if step not in (None, theirs):

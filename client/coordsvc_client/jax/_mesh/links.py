@@ -2,6 +2,7 @@
 
 import select
 import socket
+import struct
 import threading
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from coordsvc_client.jax._errors import StepAborted
 
 _LOOK_UP_EVERY = 0.02
 _PIECE_BYTES = 1 << 20
+_LENGTH = struct.Struct("!I")
 # The peer's kernel answers these probes, so they tell a dead path from a slow step, in 15 s.
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5}
 
@@ -90,6 +92,13 @@ class Link:
             pieces.append(bytearray(min(size - start, _PIECE_BYTES)))
             self.receive_into(memoryview(pieces[-1]), limit)
         return b"".join(pieces)
+
+    def send_sized(self, data: bytes, limit: WaitLimit) -> None:
+        self.send(_LENGTH.pack(len(data)) + data, limit)
+
+    def receive_sized(self, limit: WaitLimit) -> bytes:
+        [length] = _LENGTH.unpack(self.receive(_LENGTH.size, limit))
+        return self.receive(length, limit)
 
     def has_room(self) -> bool:
         with self._in_use:

@@ -1,7 +1,6 @@
 """The totals of a committed step, for a joiner: a description in JSON, then the bytes."""
 
 import json
-import struct
 import threading
 from collections import deque
 from dataclasses import dataclass
@@ -11,7 +10,6 @@ from coordsvc_client.jax._arrays.leaves import HostArray, bytes_of, empty
 from coordsvc_client.jax._errors import StepAborted
 from coordsvc_client.jax._mesh.links import Link, WaitLimit
 
-_LENGTH = struct.Struct("!I")
 _LEAST_BACKLOG_BYTES = 64 << 20
 # Roughly Python's own, so that steps which sum next to nothing fill a backlog too.
 _BYTES_AN_OBJECT = 512
@@ -81,7 +79,7 @@ def send_record(link: Link, record: Record, later: int, limit: WaitLimit) -> Non
         (label.hex(), [(x.dtype.name, x.size) for x in totals]) for label, totals in record.sums
     ]
     description = json.dumps([record.step, record.members, record.rank, later, sums]).encode()
-    link.send(_LENGTH.pack(len(description)) + description, limit)
+    link.send_sized(description, limit)
     for each in record.sums:
         for total in each.totals:
             link.send(bytes_of(total), limit)
@@ -89,8 +87,7 @@ def send_record(link: Link, record: Record, later: int, limit: WaitLimit) -> Non
 
 def receive_description(link: Link, limit: WaitLimit) -> tuple[Record, int]:
     """A record whose totals are yet to be received, and how many more have committed since."""
-    [length] = _LENGTH.unpack(link.receive(_LENGTH.size, limit))
-    text = link.receive(length, limit)
+    text = link.receive_sized(limit)
     try:
         step, members, rank, later, described = json.loads(text)
         sums = [
