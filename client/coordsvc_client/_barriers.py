@@ -190,14 +190,13 @@ class Loop:
     ) -> Release:
         if rnd is not self._barriers.round:
             raise not_in_loop(rnd)
-        step = rnd.news.step
-        following = self._reporting(step + (not rnd.retry))
+        following = self._reporting(rnd.next_step)
         with arguments.checked:
-            unless_ok = step if retry_unless_ok else None
+            unless_ok = rnd.news.step if retry_unless_ok else None
             request = m.Barrier(rnd.news.number, name, None, *vote, following, unless_ok)
         release = await self._barriers.end_round(rnd, request)
         rnd.retry |= retry_unless_ok and not release.ok
-        self._report = step + (not rnd.retry)
+        self._report = rnd.next_step
         return release
 
     def _reporting(self, step: int) -> m.BeginLoop:
@@ -212,7 +211,7 @@ class Loop:
             return
         rnd.end = None
         if not rnd.broken:
-            self._report = rnd.news.step + (not rnd.retry)
+            self._report = rnd.next_step
         elif self._start is not None:
             self._report = None
 

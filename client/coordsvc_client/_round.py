@@ -24,6 +24,8 @@ class RoundState:
         self.broken = False
         """It ended for this task in `Unsynced`, `drop_out()` or a cancelled wait."""
         self.retry = False
+        self.following = news.step + 1
+        """The step that its loop reports next, unless this one is retried."""
         self.ended = False
         """`end` has returned, and nobody has asked for the next round yet."""
         self.end: Callable[[RoundState, str, arguments.Vote, bool], Awaitable[Release]] | None = (
@@ -38,6 +40,10 @@ class RoundState:
     @property
     def sources(self) -> TaskSet:
         return self.membership.sources(self.news, self.caller.session.hello.group_size)
+
+    @property
+    def next_step(self) -> int:
+        return self.news.step if self.retry else self.following
 
     def check_not_ended(self, what: str) -> None:
         if self.ended:
@@ -124,6 +130,10 @@ class RoundBase:
         """Makes `loop` run this step again. Every member must, so decide from a `Release`."""
         self._state.check_not_ended("rnd.retry()")
         self._state.retry = True
+
+    def _lead_to(self, step: int) -> None:
+        """For a round that makes several steps."""
+        self._state.following = step
 
     def __enter__(self) -> Self:
         return self

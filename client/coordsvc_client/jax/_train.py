@@ -18,12 +18,12 @@ from coordsvc_client.jax._checkpoint.store.storage import Storage
 from coordsvc_client.jax._checkpoints import Checkpoints, checked_checkpoints
 from coordsvc_client.jax._data_parallel.attempt import Attempt
 from coordsvc_client.jax._data_parallel.data_plane import DataPlane
-from coordsvc_client.jax._data_parallel.driver import Driver
+from coordsvc_client.jax._data_parallel.driver import StepDriver
 from coordsvc_client.jax._data_parallel.groups.driver import GroupDriver
 from coordsvc_client.jax._data_parallel.groups.plane import GroupPlane
-from coordsvc_client.jax._data_parallel.options import Join, OnDivergence, Options
 from coordsvc_client.jax._executor import AsyncExecutor, Executor
 from coordsvc_client.jax._group.mates import Mates, check_processes
+from coordsvc_client.jax._lockstep.options import Join, OnDivergence, Options
 from coordsvc_client.jax._step import Step, SyncStep
 from coordsvc_client.jax._user_code import call_async, call_blocking, run_calling_user_code
 
@@ -199,7 +199,7 @@ def _training(
 
     if client.group_size == 1:
         plane = DataPlane(client, host, first, run, executor, background=background)
-        return Driver(client, options, executor, plane, saver(Storage)).run()
+        return StepDriver(client, options, executor, plane, saver(Storage)).run()
     mates = Mates.current or Mates(client)
     layouts = zip(first.names(), map(layout_of, first.values), strict=True)
     options = replace(options, layouts=dict(layouts))
@@ -212,7 +212,7 @@ def _training(
 
 
 async def _with_own_mates(
-    driver: Driver, mates: Mates, meeting: Future[None], executor: Executor
+    driver: GroupDriver, mates: Mates, meeting: Future[None], executor: Executor
 ) -> Snapshot:
     """For a program that has started `jax.distributed` by itself."""
     with closing(mates), closing(executor):

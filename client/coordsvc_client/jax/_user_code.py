@@ -28,8 +28,8 @@ async def call_blocking(function: Callable[..., Any], *arguments: Any) -> Any:
     if inspect.iscoroutine(result):
         result.close()
         raise InvalidRequest(
-            f"train_sync and train_ps_sync cannot await {result.__qualname__}; make it a plain "
-            "function, or use train or train_ps"
+            f"the blocking forms of training cannot await {result.__qualname__}; make it a plain "
+            "function, or use train, train_ps or train_diloco"
         )
     return result
 

@@ -27,7 +27,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import coordsvc_client
 from coordsvc_client.jax import Checkpoints, train, train_sync
 from coordsvc_client.jax._checkpoint.format import writing
-from coordsvc_client.jax._data_parallel import data_plane
+from coordsvc_client.jax._lockstep import plane
 from coordsvc_client.jax._mesh import copy as _copy
 from coordsvc_client.jax._mesh import records, senders
 
@@ -68,7 +68,7 @@ watch(senders.InlineSender, "fill", "mid-sum", 2)
 watch(_copy, "empty", "mid-copy-in", 4)
 watch(_copy, "bytes_of", "mid-copy-out", 4)
 watch(records, "bytes_of", "mid-totals", 1)
-watch(data_plane, "differing_leaves", "at-comparison", 1)
+watch(plane, "differing_leaves", "at-comparison", 1)
 watch(writing, "leaf_files", "mid-save", 4)
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from coordsvc_client import CoordinationError, InvalidRequest, JobFinished
 from coordsvc_client.jax import StepAborted
-from coordsvc_client.jax._data_parallel.joining import providers
+from coordsvc_client.jax._lockstep.joining import providers
 from coordsvc_client.jax._mesh import copy
 from tests.integration.training.states import assorted
 from tests.integration.training.team import ZERO, bits, count_shards, counted, task_of

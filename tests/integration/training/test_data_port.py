@@ -16,9 +16,9 @@ from coordsvc_client import InvalidRequest
 from coordsvc_client.jax import StepAborted
 from coordsvc_client.jax._arrays.snapshot import Snapshot
 from coordsvc_client.jax._checkpoint.format.manifest import Manifest
-from coordsvc_client.jax._data_parallel import data_plane
 from coordsvc_client.jax._errors import Damaged
 from coordsvc_client.jax._executor import spawn
+from coordsvc_client.jax._lockstep import plane
 from coordsvc_client.jax._mesh import copy as _copy
 from coordsvc_client.jax._mesh.copy import receive_state, send_state
 from coordsvc_client.jax._mesh.links import WaitLimit
@@ -233,7 +233,7 @@ async def test_it_listens_where_the_coordinator_is_reached_or_it_is_told(
         opened.append(DataPort(*arguments, **options))
         return opened[-1]
 
-    monkeypatch.setattr(data_plane, "DataPort", noting)
+    monkeypatch.setattr(plane, "DataPort", noting)
     monkeypatch.setenv("COORDSVC_DATA_HOST", variable)
     assert await team(2).run(ZERO, count_shards, 1) == [counted(1)] * 2
     assert [each.endpoint.host for each in opened] == [host] * 2

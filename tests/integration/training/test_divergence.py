@@ -9,8 +9,8 @@ import pytest
 
 from coordsvc_client import Client, CoordinationError, InvalidRequest, JobFailed, JobFinished
 from coordsvc_client.jax import Checkpoints
-from coordsvc_client.jax._data_parallel.ballots import StateReport
-from coordsvc_client.jax._data_parallel.divergence import Verdict
+from coordsvc_client.jax._lockstep.ballots import StateReport
+from coordsvc_client.jax._lockstep.divergence import Verdict
 from tests.integration.training.team import ZERO, count_shards, counted, task_of
 
 FIRST = {"bias": ZERO, "weights": ZERO}

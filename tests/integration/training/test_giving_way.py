@@ -7,7 +7,7 @@ import pytest
 
 from coordsvc_client import CoordinationError
 from coordsvc_client.jax import StepAborted
-from coordsvc_client.jax._data_parallel import joining
+from coordsvc_client.jax._lockstep import joining
 from tests.integration.training.team import ZERO, count_shards, counted, task_of, until
 from tests.support.harness import NEVER
 

@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from coordsvc_client.jax._data_parallel.ballots import Ballot
-from coordsvc_client.jax._data_parallel.link_faults import (
+from coordsvc_client.jax._lockstep.ballots import Ballot
+from coordsvc_client.jax._lockstep.link_faults import (
     lossy_links,
     peers_to_ping,
     repeat_offenders,

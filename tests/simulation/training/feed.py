@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from coordsvc_client.jax._data_parallel import events as on
+from coordsvc_client.jax._lockstep import events as on
 
 _POLL = 0.05
 _SILENCE = 10.0

@@ -6,11 +6,11 @@ Each process holds the same integer, and sums it with its counterparts.
 from concurrent.futures import Future
 
 from coordsvc_client import CoordinationError
-from coordsvc_client.jax._data_parallel import events as on
 from coordsvc_client.jax._data_parallel.groups import agreement
 from coordsvc_client.jax._data_parallel.groups.driver import GroupDriver
 from coordsvc_client.jax._errors import MateGone
 from coordsvc_client.jax._group.tally import Tally
+from coordsvc_client.jax._lockstep import events as on
 from tests.simulation.training.plane import Plane
 from tests.simulation.training.run import TrainingRun
 

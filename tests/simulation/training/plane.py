@@ -4,7 +4,7 @@ from collections import Counter, deque
 
 from coordsvc_client.jax import StepAborted
 from coordsvc_client.jax._arrays.snapshot import Snapshot
-from coordsvc_client.jax._data_parallel import events as on
+from coordsvc_client.jax._lockstep import events as on
 from coordsvc_client.jax._mesh.port import Endpoint
 from tests.simulation.training.feed import Feed, Follower
 
@@ -72,6 +72,8 @@ class FailedAfterCommit(Exception):
 
 
 class Plane:
+    is_lent = False
+
     def __init__(self, worker, network, program):
         """`program` stands for what a user's step function decides."""
         self.worker, self.task_id = worker, worker.task_id
@@ -99,7 +101,7 @@ class Plane:
         self._expected = None if self._incoming else (rnd.predecessor, rnd.number)
         self._open_for, self._offer = rnd.number, None
 
-    def offer_state(self):
+    def offer_state(self, snapshot):
         self._offer = self.state
 
     def end_round(self):
@@ -184,7 +186,7 @@ class Plane:
             self.follower.hang_up()
         self.follower = None
 
-    async def advance(self, request, commit):
+    async def advance(self, request, allow_donation):
         follower, began = self.follower, self.worker.clock.now
         for _ in range(3):
             if follower.inbox or follower.ended:
@@ -204,7 +206,7 @@ class Plane:
             raise AssertionError(f"the totals of step {step} came for step {self.state.step}")
         await self.worker.sleep(self._program.compile_seconds * request.compiles)
         if self._program.commits:
-            await commit(None)
+            await allow_donation()
             self.state.values[0] = "donated"
         await self.worker.sleep(self.replay_seconds * (0.5 + self._random.random()))
         self.state = Snapshot.of(self._program.replayed(self, update(weights, value)), step + 1)

@@ -3,8 +3,8 @@
 from coordsvc_client import CoordinationError, JobFinished, Preempted, Superseded
 from coordsvc_client.jax import CheckpointError
 from coordsvc_client.jax._checkpoint.saver import Saver
-from coordsvc_client.jax._data_parallel.driver import Driver
-from coordsvc_client.jax._data_parallel.options import Options
+from coordsvc_client.jax._data_parallel.driver import StepDriver
+from coordsvc_client.jax._lockstep.options import Options
 from tests.simulation.run import FAULTS, Run
 from tests.simulation.training.host import Executor, Storage
 from tests.simulation.training.plane import (
@@ -75,7 +75,7 @@ class TrainingRun(Run):
         return type(error) is CoordinationError and self.may_give_up_with in str(error)
 
     def new_driver(self, worker, client, options, executor, saver):
-        return Driver(client, options, executor, Plane(worker, self.network, self), saver)
+        return StepDriver(client, options, executor, Plane(worker, self.network, self), saver)
 
     def driver(self, worker, client):
         timeouts = (self.step_timeout, 2 * self.step_timeout)

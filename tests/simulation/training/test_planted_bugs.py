@@ -8,15 +8,15 @@ import pytest
 pytest.importorskip("jax")
 from coordsvc_client.jax._checkpoint.policy import SavePolicy
 from coordsvc_client.jax._checkpoint.saver import Saver
-from coordsvc_client.jax._data_parallel import effects as do
-from coordsvc_client.jax._data_parallel import events as on
-from coordsvc_client.jax._data_parallel import link_faults
-from coordsvc_client.jax._data_parallel.catch_up import CatchUp
 from coordsvc_client.jax._data_parallel.groups import agreement
 from coordsvc_client.jax._data_parallel.groups import driver as group_driver
-from coordsvc_client.jax._data_parallel.machine import Member
-from coordsvc_client.jax._data_parallel.verification import Verification
 from coordsvc_client.jax._job_keys import JobKeys
+from coordsvc_client.jax._lockstep import effects as do
+from coordsvc_client.jax._lockstep import events as on
+from coordsvc_client.jax._lockstep import link_faults
+from coordsvc_client.jax._lockstep.catch_up import CatchUp
+from coordsvc_client.jax._lockstep.machine import Member
+from coordsvc_client.jax._lockstep.verification import Verification
 from tests.simulation.training.kinds import KINDS
 
 

@@ -33,12 +33,13 @@ class Plan:
 
 
 class SavePolicy:
-    def __init__(self, every: int) -> None:
+    def __init__(self, every: int, stride: int = 1) -> None:
+        """A round makes `stride` steps."""
         self.saved_step = 0
         self.failed: frozenset[int] = frozenset()
         """Steps whose checkpoints are known to be incomplete."""
         self.owed = False
-        self._every = every
+        self._every, self._stride = every, stride
 
     def plan(
         self,
@@ -52,7 +53,7 @@ class SavePolicy:
         """After the vote that has left the members at `step`."""
         urgent = last or bool(preempted)
         owed = any(each.owed for each in statuses.values())
-        if not step or not (urgent or owed or step % self._every == 0):
+        if not step or not (urgent or owed or step % self._every < self._stride):
             return None
         # Queueing this state behind a slow upload would fill the memory.
         self.owed = not urgent and any(each.busy for each in statuses.values())

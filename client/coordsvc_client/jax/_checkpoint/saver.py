@@ -28,7 +28,13 @@ _PAUSES_BEFORE_TRIES = (0, 2, 8, 20)
 
 class Saver:
     def __init__(
-        self, client: Client, storage: Storage, every: int, timeout: float, executor: Executor
+        self,
+        client: Client,
+        storage: Storage,
+        every: int,
+        timeout: float,
+        executor: Executor,
+        stride: int = 1,
     ) -> None:
         self.handed_over = False
         """This worker is preempted, and one that stays is saving its state."""
@@ -36,7 +42,7 @@ class Saver:
         self._storage = storage
         self._timeout = timeout
         self._executor = executor
-        self._policy = SavePolicy(every)
+        self._policy = SavePolicy(every, stride)
         self.resumer = Resumer(storage, self._policy, executor)
         self._followed: dict[Future[bool], tuple[int, bool]] = {}
         """The step of each save that is being followed, and whether this worker writes it."""

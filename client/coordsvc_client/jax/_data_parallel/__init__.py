@@ -1,1 +1,1 @@
-"""The protocol of `train`: a state machine with no I/O, and its driver."""
+"""What a round of `train` computes: a call of `step_fn`, with its sums."""

@@ -13,9 +13,9 @@ import jax
 from coordsvc_client import InvalidRequest
 from coordsvc_client.jax._arrays.leaves import HostArray
 from coordsvc_client.jax._arrays.summands import Summands
-from coordsvc_client.jax._data_parallel.events import RoundBegan, StepReady
 from coordsvc_client.jax._errors import StepAborted
 from coordsvc_client.jax._executor import Executor
+from coordsvc_client.jax._lockstep.events import RoundBegan, StepReady
 from coordsvc_client.jax._mesh.links import WaitLimit
 from coordsvc_client.jax._mesh.records import Sum
 from coordsvc_client.jax._mesh.ring import Disagreement, Ring

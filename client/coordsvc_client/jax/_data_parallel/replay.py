@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from coordsvc_client.jax._arrays.leaves import HostArray
 from coordsvc_client.jax._arrays.snapshot import Snapshot
 from coordsvc_client.jax._data_parallel.attempt import Attempt, Hook, Vote
-from coordsvc_client.jax._data_parallel.events import RoundBegan
 from coordsvc_client.jax._errors import StepAborted
 from coordsvc_client.jax._executor import Executor
+from coordsvc_client.jax._lockstep.events import RoundBegan
 from coordsvc_client.jax._mesh.links import WaitLimit
 from coordsvc_client.jax._mesh.records import Record, Sum
 from coordsvc_client.jax._mesh.ring import Disagreement, Ring

@@ -76,8 +76,12 @@ class Offer:
         self._served: set[tuple[int, _Send]] = set()
         self._round_number = round_number
         self._timeout = timeout
-        self._state: Snapshot | None = None
-        self._settled = threading.Event()
+        self._lock = threading.Lock()
+        self._states: dict[_Send, Snapshot] = {}
+        self._settled: dict[_Send, threading.Event] = {
+            each: threading.Event() for each in (send_state, send_digests)
+        }
+        self._take_snapshot: Callable[[], Snapshot | None] | None = None
         self._withdrawn = False
 
     def admit(self, sender: int, round_number: int) -> Callable[[Link], None] | None:
@@ -87,25 +91,49 @@ class Offer:
         return self._admit(sender, round_number, send_digests)
 
     def give(self, state: Snapshot) -> None:
-        self._state = state
-        self._settled.set()
+        for send in self._settled:
+            self._settle(send, state)
+
+    def give_on_demand(self, snapshot: Callable[[], Snapshot | None], compared: Snapshot) -> None:
+        """For a state that is donated during the round, so that a snapshot of it costs a pause."""
+        self._take_snapshot = snapshot
+        self._settle(send_digests, compared)
+
+    def meet_demand(self) -> None:
+        """Takes the snapshot, if a joiner waits for one. Call it between donations."""
+        with self._lock:
+            is_wanted = any(send is send_state for _, send in self._served)
+            if is_wanted and self._take_snapshot and (state := self._take_snapshot()):
+                self._take_snapshot = None
+                self._settle(send_state, state)
 
     def withdraw(self) -> None:
-        self._withdrawn, self._state = True, None
-        self._settled.set()
+        with self._lock:
+            self._withdrawn, self._states, self._take_snapshot = True, {}, None
+        for each in self._settled.values():
+            each.set()
+
+    def _settle(self, send: _Send, state: Snapshot) -> None:
+        self._states[send] = state
+        self._settled[send].set()
 
     def _admit(self, sender: int, round_number: int, send: _Send) -> Callable[[Link], None] | None:
         is_due = round_number == self._round_number and sender in self._joiners
         if not is_due or (sender, send) in self._served:
             return None
-        self._served.add((sender, send))  # Each call holds a thread until the round ends.
+        with self._lock:
+            self._served.add((sender, send))  # Each call holds a thread until the round ends.
         return partial(self._start_sending, send)
 
     def _start_sending(self, send: _Send, link: Link) -> None:
         detach("coordsvc-copy", partial(self._send, send, link))
 
     def _send(self, send: _Send, link: Link) -> None:
+        def is_settled(seconds: float) -> bool:
+            self.meet_demand()
+            return self._settled[send].wait(seconds)
+
         limit = WaitLimit(self._timeout, lambda: "the round is over" if self._withdrawn else None)
         with closing(link), suppress(StepAborted):  # The joiner reports it, if it is alive.
-            if limit.wait(self._settled.wait) and (state := self._state) is not None:
+            if limit.wait(is_settled) and (state := self._states.get(send)) is not None:
                 send(link, state, limit)

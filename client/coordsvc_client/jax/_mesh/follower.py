@@ -27,7 +27,9 @@ class Overflow(StepAborted):
 
 
 class Follower:
-    def __init__(self, dial: Callable[[WaitLimit], Link], like: Snapshot) -> None:
+    def __init__(self, dial: Callable[[WaitLimit], Link], like: Snapshot, stride: int = 1) -> None:
+        """A record leads to the next multiple of `stride`."""
+        self._stride = stride
         self.latest = 0
         """The step that the member is known to have reached."""
         self._backlog = Backlog(like.nbytes)
@@ -92,8 +94,8 @@ class Follower:
             record, later = receive_description(link, self._limit)
             if record.step != step:
                 raise StepAborted(f"{link.peer} sent the totals of step {record.step}, not {step}")
-            step += 1
-            self.latest = step + later
+            step += self._stride - step % self._stride
+            self.latest = step + later * self._stride
             receive_totals(link, record, self._limit)
             if not self._backlog.put(record):
                 return

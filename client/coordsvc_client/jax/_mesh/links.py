@@ -101,15 +101,22 @@ class Link:
         return self.receive(length, limit)
 
     def has_room(self) -> bool:
-        with self._in_use:
-            if self.socket.fileno() < 0:
-                return False
-            (poll := select.poll()).register(self.socket, select.POLLOUT)
-            return bool(poll.poll(0))
+        return self._polls(select.POLLOUT)
+
+    def peer_has_hung_up(self) -> bool:
+        """For a link on which this end only sends."""
+        return self._polls(select.POLLIN)
 
     def close(self) -> None:
         with self._in_use:
             hang_up(self.socket)
+
+    def _polls(self, event: int) -> bool:
+        with self._in_use:
+            if self.socket.fileno() < 0:
+                return False
+            (poll := select.poll()).register(self.socket, event)
+            return bool(poll.poll(0))
 
     def _send(self, data: memoryview) -> int:
         return self.socket.send(data)

@@ -7,7 +7,7 @@ import pytest
 
 from coordsvc.cli.status_text import describe_job
 from coordsvc_client import JobFinished, Preempted
-from coordsvc_client.jax._data_parallel import catch_up
+from coordsvc_client.jax._lockstep import catch_up
 from coordsvc_client.jax._mesh import records
 from tests.integration.training.background.support import Running
 from tests.integration.training.team import count_shards, counted

@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from coordsvc_client import CoordinationError
-from coordsvc_client.jax._data_parallel import events as on
+from coordsvc_client.jax._lockstep import events as on
 
 TOPIC = "train"
 Word = Sequence[Any]

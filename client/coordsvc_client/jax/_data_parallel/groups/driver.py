@@ -8,14 +8,14 @@ from coordsvc_client import Client, InvalidRequest, Release
 from coordsvc_client._host.exits import is_normal_exit
 from coordsvc_client.jax._arrays.snapshot import Snapshot
 from coordsvc_client.jax._checkpoint.saver import Saver
-from coordsvc_client.jax._data_parallel import effects as do
-from coordsvc_client.jax._data_parallel import events as on
-from coordsvc_client.jax._data_parallel.driver import Driver
+from coordsvc_client.jax._data_parallel.driver import StepDriver
 from coordsvc_client.jax._data_parallel.groups import agreement
 from coordsvc_client.jax._data_parallel.groups.plane import GroupPlane
-from coordsvc_client.jax._data_parallel.options import Options
 from coordsvc_client.jax._executor import Executor
 from coordsvc_client.jax._group.mates import Mates
+from coordsvc_client.jax._lockstep import effects as do
+from coordsvc_client.jax._lockstep import events as on
+from coordsvc_client.jax._lockstep.options import Options
 
 _LOOK_UP_EVERY = 0.25
 # A process that has given up a step waits so long for the others, who may be in a collective.
@@ -23,7 +23,7 @@ _PATIENCE_ALONE = 30.0
 _ONCE_A_GROUP = do.Log | do.CountRetry | do.ExemptNextRound
 
 
-class GroupDriver(Driver):
+class GroupDriver(StepDriver):
     _plane: GroupPlane
 
     def __init__(

@@ -14,12 +14,13 @@ from coordsvc_client.jax._arrays.digests import leaf_digests
 from coordsvc_client.jax._arrays.leaves import HostArray
 from coordsvc_client.jax._arrays.snapshot import Snapshot, leaf_names
 from coordsvc_client.jax._arrays.spanning import Pieces, layout_of, spans
-from coordsvc_client.jax._data_parallel import events as on
 from coordsvc_client.jax._data_parallel.attempt import Attempt
 from coordsvc_client.jax._data_parallel.data_plane import DataPlane
 from coordsvc_client.jax._data_parallel.groups import agreement
 from coordsvc_client.jax._errors import StepAborted
 from coordsvc_client.jax._group.mates import Mates
+from coordsvc_client.jax._lockstep import events as on
+from coordsvc_client.jax._lockstep.plane import TakeSnapshot
 from coordsvc_client.jax._mesh.departures import News
 from coordsvc_client.jax._mesh.links import WaitLimit
 from coordsvc_client.jax._mesh.port import Endpoint
@@ -47,7 +48,7 @@ class GroupPlane(DataPlane):
         self._must_compile_digests = False
         self._received: tuple[Pieces, Snapshot] | None = None
 
-    def offer_state(self) -> None:
+    def offer_state(self, snapshot: TakeSnapshot) -> None:
         assert self._offer is not None
         if self.round.joined:
             self._offer.give(_in_pieces(self.state, divide=True)[1])

@@ -6,9 +6,9 @@ answer is effects, or orders alone when it is time for begin_loop.
 
 from dataclasses import dataclass
 
-from coordsvc_client.jax._data_parallel import effects as do
-from coordsvc_client.jax._data_parallel import events as on
-from coordsvc_client.jax._data_parallel.options import Options
+from coordsvc_client.jax._lockstep import effects as do
+from coordsvc_client.jax._lockstep import events as on
+from coordsvc_client.jax._lockstep.options import Options
 
 COPYING, CATCHING_UP, COMPILING = "copying", "catching up", "compiling"
 
@@ -21,7 +21,7 @@ _REPLAYS_TO_WARM_UP = 2
 # It cannot gain if it is no nearer after each of so many stretches in a row.
 _STRETCHES, _STRETCH_REPLAYS, _STRETCH_SECONDS = 3, 4, 1.0
 # What it may have left to replay once admitted, while the members wait: either is enough.
-_STEPS_LEFT, _SECONDS_LEFT = 3, 0.2
+_ROUNDS_LEFT, _SECONDS_LEFT = 3, 0.2
 
 Answer = tuple[do.Order | do.Request, ...]
 
@@ -48,11 +48,13 @@ class CatchUp:
         self.has_given_up = False
         """It takes the blocking copy, until it has been a member again."""
         self._me = task_id
+        self._options = options
         self._only_compiles = options.layouts is not None
         """A group does, and then takes the blocking copy."""
         self._silence = min(_SILENCE, options.step_timeout)
         self._pass: _Pass | None = None
         self._failures = self._turn = self._replays = 0
+        self._has_rehearsed = False
         self._min_tasks, self._job_step = 1, 0
         self._behind = 0
         self._replay_seconds = self._next_report = 0.0
@@ -61,6 +63,10 @@ class CatchUp:
     def source(self) -> int | None:
         """The member whose steps lead on from this worker's state."""
         return self._pass.source if self._pass and self._pass.copied else None
+
+    @property
+    def _is_compiled(self) -> bool:
+        return self._has_rehearsed or self._replays >= _REPLAYS_TO_WARM_UP
 
     def on_commit(self) -> None:
         self.has_given_up, self._failures = False, 0
@@ -75,7 +81,8 @@ class CatchUp:
         if isinstance(event, on.Surveyed):
             return self._on_survey(event, now)
         if isinstance(event, on.Rehearsed):
-            return ()
+            self._has_rehearsed = not self._options.replays_compile
+            return self._advance(now) if self._pass else ()
         assert self._pass is not None
         match event:
             case on.FeedCopied(step):
@@ -103,6 +110,8 @@ class CatchUp:
         if not job.is_training:
             return () if self.source is not None else self.unfollow()
         if self._pass is not None:
+            if self._has_rehearsed and self._pass.copied and job.step <= self._pass.step:
+                return ()
             if job.step > self._pass.step and self._is_silent(now):
                 return self._try_again(self._was_silent)
             return self._advance(now)
@@ -110,18 +119,20 @@ class CatchUp:
             return do.Pause(_PAUSE), do.Survey(brief=False)
         # Joiners spread over the members, and each moves on to the next.
         source = job.sources[(self._me + self._turn) % len(job.sources)]
-        self._pass = _Pass(source, job.step, compiles=self._replays < _REPLAYS_TO_WARM_UP)
+        self._pass = _Pass(source, job.step, compiles=not self._is_compiled)
         self._turn, self._behind, self._next_report = self._turn + 1, 0, now
+        if not (self._options.replays_compile or self._has_rehearsed):
+            return do.Follow(source), do.ReportJoining(COMPILING, job.step), do.Rehearse()
         return do.Follow(source), *self._advance(now)
 
     def _on_replay(self, event: on.Replayed, now: float) -> Answer:
         self._note_replay(event)
         this = self._pass
         assert this is not None
-        if event.behind is None or self._replays < _REPLAYS_TO_WARM_UP:
+        if event.behind is None or not self._is_compiled:
             return self._advance(now)
-        # One step's totals may always be on their way when it has replayed the last.
-        if event.behind <= min(this.stretches_lost, 1):
+        # One round's totals may always be on their way when it has replayed the last.
+        if event.behind <= min(this.stretches_lost, 1) * self._options.stride:
             return ()
         replays, began, behind = this.stretch = this.stretch or (self._replays, now, event.behind)
         if self._replays - replays >= _STRETCH_REPLAYS and now - began >= _STRETCH_SECONDS:
@@ -131,7 +142,7 @@ class CatchUp:
             return self._advance(now)
         return self._give_up(
             f"it is {event.behind:,} steps behind and does not gain, with {event.seconds:.3g} s "
-            "for a replay; let step_fn skip what it can while step.replaying"
+            f"for a replay; {self._options.wording.slow_replay}"
         )
 
     def _try_again(self, reason: str) -> Answer:
@@ -159,8 +170,8 @@ class CatchUp:
         """It may have been frozen or cut off on its way to begin_loop."""
         if self._pass is None or not self._pass.copied or rnd.cold:
             return False
-        left = rnd.step - self._pass.step
-        return left >= 0 and (left <= _STEPS_LEFT or left * self._replay_seconds < _SECONDS_LEFT)
+        left = (rnd.step - self._pass.step) // self._options.stride
+        return left >= 0 and (left <= _ROUNDS_LEFT or left * self._replay_seconds < _SECONDS_LEFT)
 
     def could_do_without_it(self, rnd: on.RoundBegan) -> bool:
         """The others would train on if it went back to catch up."""
@@ -196,10 +207,7 @@ class CatchUp:
         return self._give_up(f"its replay of step {event.step} was aborted: {event.reason}")
 
     def on_difference(self, difference: str) -> tuple[do.Order, ...]:
-        return self._give_up(
-            f"{difference}. The result of step_fn must depend only on the state, on step.index "
-            "and on the totals of its sums, also while step.replaying"
-        )
+        return self._give_up(f"{difference}. {self._options.wording.wrong_replay}")
 
     def _give_up(self, why: str) -> tuple[do.Order, ...]:
         self.has_given_up = True
@@ -208,7 +216,7 @@ class CatchUp:
 
     def _note_replay(self, event: on.Replayed) -> None:
         assert self._pass is not None
-        self._pass.step, self._pass.overdue_since = self._pass.step + 1, None
+        self._pass.step, self._pass.overdue_since = self._options.after(self._pass.step), None
         self._replays, self._replay_seconds = self._replays + 1, event.seconds
         self._behind = self._behind if event.behind is None else event.behind
 

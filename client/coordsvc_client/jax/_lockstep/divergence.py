@@ -4,14 +4,9 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from coordsvc_client.jax._data_parallel.ballots import Ballot, StateReport
+from coordsvc_client.jax._lockstep.ballots import Ballot, StateReport
 
 _MOST_NAMED = 8
-_CAUSES = (
-    "Whatever differs between workers, such as a learning rate, batch statistics or a counter "
-    "outside the state, must not enter the state, and they must shard it alike; pass config= to "
-    "have settings compared"
-)
 
 
 def whole_digest(leaf_digests: Sequence[int]) -> str:
@@ -55,10 +50,6 @@ def describe_difference(
     where = f", in {_some('the leaf', 'the leaves', [*map(repr, leaves)])}" if leaves else ""
     states = f"the state of {_tasks(wrong)} differs from that of {_tasks(right)}"
     return f"after step {step}, {states}{where}"
-
-
-def with_advice(difference: str, consequence: str) -> str:
-    return f"{difference}{consequence}. {_CAUSES}"
 
 
 class ShardCounts:

@@ -5,7 +5,7 @@ Every member works on the same release, so all come to the same answer.
 
 from collections.abc import Collection, Mapping, Sequence
 
-from coordsvc_client.jax._data_parallel.ballots import Ballot
+from coordsvc_client.jax._lockstep.ballots import Ballot
 
 # Enough to tell a bad worker from its neighbour, and the smaller side of a partition.
 _PEERS_PINGED = 8

@@ -24,6 +24,8 @@ class Card:
     """From a cold job's source: the checkpoint that it claimed cannot be restored."""
     stop: int | None = None
     """The job has reached the step at which it was stopped."""
+    progress: tuple[int, float | None, int | None] | None = None
+    """Under `train_diloco`: how far it is through the window."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Ballot(SaveStatus, StateReport):
     """It votes in `step.commit()`, in a step with a joiner."""
     shards: tuple[int, ...] | None = None
     """What it passed to `step.shards`, unless that is what all passed in the last step."""
+    step_seconds: float | None = None
+    """Under `train_diloco` at adaptive pace: what its inner steps take."""
     objection: str | None = None
     """Why its attempt failed, if it did. The fields below come with it."""
     sent: int | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from coordsvc_client import Release
-from coordsvc_client.jax._data_parallel.ballots import Ballot
+from coordsvc_client.jax._lockstep.ballots import Ballot
 
 
 def why_aborted(release: Release, ballots: Mapping[int, Ballot], *, overdue: bool) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from coordsvc_client.jax._data_parallel.events import RoundBegan
+from coordsvc_client.jax._lockstep.events import RoundBegan
 
 _TRIES = 5
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0

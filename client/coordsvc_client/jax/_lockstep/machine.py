@@ -1,11 +1,11 @@
-"""Every decision that a worker makes in the rounds of `train`. It does no I/O, and has no clock.
+"""Every decision that a worker makes in its rounds. It does no I/O, and has no clock.
 
 (catch_up.py)        under join="background", for a worker that is not in the round
 begin_loop
 exchange_addresses   after a change of members or a failed step
 connect_ring         the same; joiners then copy the state, or replay what is left
 check_links          if a call for the ring failed; those at fault then give way
-step_fn
+step_fn              or a window of `train_diloco`
 end_loop             the vote: the new state is adopted if all are there and none objects
 compare_states       now and then, if that vote came in `step.commit()`, before the new state
 compare_leaves       if the states differ
@@ -19,17 +19,17 @@ from typing import assert_never, cast
 
 from coordsvc_client import Release
 from coordsvc_client.jax._checkpoint.policy import Unusable
-from coordsvc_client.jax._data_parallel import effects as do
-from coordsvc_client.jax._data_parallel import events as on
-from coordsvc_client.jax._data_parallel import link_faults
-from coordsvc_client.jax._data_parallel.ballots import Ballot, Card, LinkReport, StateReport
-from coordsvc_client.jax._data_parallel.catch_up import CatchUp
-from coordsvc_client.jax._data_parallel.divergence import ShardCounts, describe_difference
-from coordsvc_client.jax._data_parallel.effects import Effects
-from coordsvc_client.jax._data_parallel.joining import Holdups, Setbacks, providers
-from coordsvc_client.jax._data_parallel.options import Options
-from coordsvc_client.jax._data_parallel.retries import why_aborted
-from coordsvc_client.jax._data_parallel.verification import Answer, Outcome, Verification
+from coordsvc_client.jax._lockstep import effects as do
+from coordsvc_client.jax._lockstep import events as on
+from coordsvc_client.jax._lockstep import link_faults
+from coordsvc_client.jax._lockstep.ballots import Ballot, Card, LinkReport, StateReport
+from coordsvc_client.jax._lockstep.catch_up import CatchUp
+from coordsvc_client.jax._lockstep.divergence import ShardCounts, describe_difference
+from coordsvc_client.jax._lockstep.effects import Effects
+from coordsvc_client.jax._lockstep.joining import Holdups, Setbacks, providers
+from coordsvc_client.jax._lockstep.options import Options
+from coordsvc_client.jax._lockstep.retries import why_aborted
+from coordsvc_client.jax._lockstep.verification import Answer, Outcome, Verification
 
 # After a timeout in the ring, the healthy members need this long to reach the barrier.
 _TIME_TO_ARRIVE = 5.0
@@ -341,7 +341,8 @@ class Member:
         if isinstance(event, on.FeedCopied):
             self._hold(event.step)
             self._uncompared = True
-        self.step += isinstance(event, on.Replayed)
+        elif isinstance(event, on.Replayed):
+            self.step = self._next_step
         if self.phase is Phase.CATCHING_UP:
             answer = self._catch_up.handle(event, self._now)
             if answer and isinstance(answer[-1], do.Request):
@@ -390,19 +391,19 @@ class Member:
             orders.append(do.ReportPace(event.compute_seconds))
         if self._pending:
             return self._before(orders, self._pending())
-        if self._checks_at(self.step + 1) and self._verification.has_work(self._round.members):
+        if self._checks_at(self._next_step) and self._verification.has_work(self._round.members):
             self._ready = event.ready
             return *orders, do.TakeDigests()
         return *orders, self._approve(event.ready)
 
     def _approve(self, ready: on.StepReady, report: StateReport | None = None) -> do.Vote:
         ballot = Ballot(
-            stop=ready.stop or _reaches(self.step + 1, self._stop),
+            stop=ready.stop or _reaches(self._next_step, self._stop),
             shards=self._shard_counts.news(ready.shards),
             may_compile=self._warming_up and self.phase is Phase.COMMITTING,
             **(vars(report) if report else {}),
         )
-        return self._vote(ballot, self.step + 1, self._timeout)
+        return self._vote(ballot, self._next_step, self._timeout)
 
     def _object(self, failure: on.StepFailed) -> do.Vote:
         ballot = Ballot(
@@ -445,9 +446,9 @@ class Member:
             orders.append(do.Log(f"in step {rnd.step}, {miscount}"))
         self._last_shard_warning = miscount
         if any(each.stop for each in event.ballots.values()):
-            self._stop = self.step + 1
+            self._stop = self._next_step
             orders.append(do.RecordStop(self._stop))
-        self.step += 1
+        self.step = self._next_step
         self._ring_is_whole, self._abort_cause, self._pause, self._strikes = True, None, 0.0, 0
         self._setbacks.on_commit()
         self._catch_up.on_commit()
@@ -469,7 +470,7 @@ class Member:
 
     def _retry(self, *, reported: bool) -> Effects:
         rnd, event, step_timeout = self._round, self._voted, self._options.step_timeout
-        text = f"step {rnd.step} will be tried again, as {self._abort_cause}"
+        text = f"{self._options.wording.retry.format(rnd.step)}, as {self._abort_cause}"
         orders: list[do.Order] = [] if reported else [do.RepeatStep()]
         orders.append(do.Log(text, warning=event.release.leader == self._me))
         if event.release.departed:
@@ -497,7 +498,7 @@ class Member:
         self.phase = Phase.VERIFYING
         aside = not planned and self._options.on_divergence == "warn"
         timeout = self._with_slack(self._timeout)
-        answer = self._verification.begin(self._round.step, self._voted, timeout, aside=aside)
+        answer = self._verification.begin(self.step - 1, self._voted, timeout, aside=aside)
         return self._before([do.Adopt()], self._follow(answer))
 
     def _verify(self, event: on.DigestsTaken | on.DigestsExchanged | on.LeftOut) -> Effects:
@@ -596,6 +597,10 @@ class Member:
             return note, again
         what = "a step has timed out again and again"
         return note, do.GiveUpRetrying(what, "most of the workers are stuck")
+
+    @property
+    def _next_step(self) -> int:
+        return self._options.after(self.step)
 
     @property
     def _timeout(self) -> float:

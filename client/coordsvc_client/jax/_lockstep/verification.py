@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from coordsvc_client.jax._data_parallel import effects as do
-from coordsvc_client.jax._data_parallel import events as on
-from coordsvc_client.jax._data_parallel.ballots import StateReport
-from coordsvc_client.jax._data_parallel.divergence import Verdict, whole_digest, with_advice
-from coordsvc_client.jax._data_parallel.options import Options
+from coordsvc_client.jax._lockstep import effects as do
+from coordsvc_client.jax._lockstep import events as on
+from coordsvc_client.jax._lockstep.ballots import StateReport
+from coordsvc_client.jax._lockstep.divergence import Verdict, whole_digest
+from coordsvc_client.jax._lockstep.options import Options
 
 _MOST_HEALINGS = 3
 
@@ -30,6 +30,7 @@ class Verification:
         self._me = task_id
         self._is_on = options.verify_every is not None
         self._policy = options.on_divergence
+        self._advice = options.wording.divergence
         self._times_outvoted = 0
         """In a row."""
         # In this check:
@@ -86,14 +87,17 @@ class Verification:
     ) -> Answer:
         difference = verdict.describe(self._step, shown, self._own.names)
         if self._policy == "fail":
-            return do.FailJob(with_advice(difference, ""))
+            return do.FailJob(self._with_advice(difference, ""))
         self.holds_back = False
         if self._policy == "warn":
-            return Outcome(present, with_advice(difference, ", and training goes on so"))
+            return Outcome(present, self._with_advice(difference, ", and training goes on so"))
         self._times_outvoted = self._times_outvoted + 1 if self.is_outvoted else 0
         if self._times_outvoted >= _MOST_HEALINGS:
             again = f", as this worker's has {_MOST_HEALINGS} times running"
-            return do.GiveUp(with_advice(difference, again))
+            return do.GiveUp(self._with_advice(difference, again))
         outliers = verdict.outliers
         trusted = tuple(each for each in present if each not in outliers)
-        return Outcome(trusted, with_advice(difference, ", and will be copied afresh"))
+        return Outcome(trusted, self._with_advice(difference, ", and will be copied afresh"))
+
+    def _with_advice(self, difference: str, consequence: str) -> str:
+        return f"{difference}{consequence}. {self._advice}"

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from coordsvc_client.jax._checkpoint.policy import Unusable
-from coordsvc_client.jax._data_parallel.ballots import Ballot, Card, LinkReport, StateReport
+from coordsvc_client.jax._lockstep.ballots import Ballot, Card, LinkReport, StateReport
 
 
 @dataclass(frozen=True)
