@@ -82,14 +82,14 @@ class Snapshot:
                 return self.names()[index]
         return None
 
-    def succeeded_by(self, state: Any) -> "Snapshot":
-        """Checks what `step_fn` has returned. This state's arrays may have been donated."""
+    def succeeded_by(self, state: Any, user: str = "step_fn") -> "Snapshot":
+        """Checks what that function has returned. This state's arrays may have been donated."""
         values, structure = jax.tree.flatten(state)
         dtypes, counters = self.initial_dtypes, self.counters
         new = Snapshot(self.step + 1, structure, values, initial_dtypes=dtypes, counters=counters)
         if (name := new.deleted_leaf()) is not None:
             raise InvalidRequest(
-                f"step_fn returned a deleted array as the leaf {name!r}; "
+                f"{user} returned a deleted array as the leaf {name!r}; "
                 "return the result of the call that it was donated to"
             )
         if state is None and self.values:
@@ -103,16 +103,16 @@ class Snapshot:
             # Found now, and not when the first restarted worker fails to take this state in.
             before, after = self.leaves(), Snapshot.of(state, new.step)._concrete_leaves()
             after[: len(before)] = map(Leaf.following, after, before)
-            check_fit(after, "what step_fn returned", before, "the state it was given")
+            check_fit(after, f"what {user} returned", before, "the state it was given")
             new = replace(new, initial_dtypes=_initial_dtypes(after))
         if new.structure != self.structure:
             where, how = _first_change(self.structure.unflatten(self.values), state)
             raise InvalidRequest(
-                f"step_fn has changed a container's type or a static field of the state, at "
+                f"{user} has changed a container's type or a static field of the state, at "
                 f"{where!r}, which neither a joiner nor a checkpoint would get; keep whatever "
                 f"changes in a leaf, and follow an NNX module's eval() with train(). {how}"
             )
-        check_untied(state, values)
+        check_untied(state, values, user)
         values[:] = with_own_memory(values, self.values)
         return new
 

@@ -1,0 +1,225 @@
+"""The data plane of `train_diloco`: a member's own work, and what it makes of the state."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from coordsvc_client import Client, InvalidRequest
+from coordsvc_client.jax._arrays.leaves import HostArray
+from coordsvc_client.jax._arrays.snapshot import Snapshot
+from coordsvc_client.jax._diloco.averaging import Average, Averaging, Delta
+from coordsvc_client.jax._diloco.codecs import CODECS
+from coordsvc_client.jax._diloco.fragments import to_rows
+from coordsvc_client.jax._diloco.model import Model
+from coordsvc_client.jax._diloco.options import DilocoOptions
+from coordsvc_client.jax._diloco.ring import Total
+from coordsvc_client.jax._diloco.windows import AwaitAverage, RunInner, TakeDelta
+from coordsvc_client.jax._executor import Executor
+from coordsvc_client.jax._lockstep import events as on
+from coordsvc_client.jax._lockstep.plane import Plane, TakeSnapshot
+from coordsvc_client.jax._mesh.departures import News
+from coordsvc_client.jax._mesh.port import Endpoint
+from coordsvc_client.jax._mesh.records import Record, Sum
+
+CallInnerFn = Callable[[Any, Any, RunInner, tuple[int, ...], bool], Awaitable[Any]]
+"""Takes the parameters, the local state, the move, the members, and whether it is a rehearsal."""
+
+_REHEARSALS = 2  # The second compiles again if the first has changed where the arrays lie.
+
+
+class WindowPlane(Plane):
+    def __init__(
+        self,
+        client: Client,
+        host: str,
+        model: Model,
+        first: Snapshot,
+        own: Snapshot,
+        inner_fn: CallInnerFn,
+        options: DilocoOptions,
+        executor: Executor,
+    ) -> None:
+        super().__init__(client, host, first, executor, self._traffic, options.stride)
+        self._model, self._inner_fn, self._options = model, inner_fn, options
+        self._codec = CODECS[options.compress]
+        self._is_compiled = False
+        self._own: Snapshot | None = own
+        """None stands for the global parameters."""
+        self._residuals: dict[int, HostArray] = {}
+        self._delta: Delta | None = None
+        self._averaging: Averaging | None = None
+        self._began = 0.0
+        self._next_residual: HostArray | None = None
+
+    @property
+    def state(self) -> Snapshot:
+        return self._state
+
+    @state.setter
+    def state(self, state: Snapshot) -> None:
+        """For one that is not this member's own doing, such as a copy."""
+        self._state = state
+        self.discard_own_work()
+
+    @property
+    def next_batch(self) -> int:
+        return self._model.next_batch(self._state)
+
+    def discard_own_work(self) -> None:
+        self._own, self._residuals, self._delta = None, {}, None
+
+    def offer_state(self, snapshot: TakeSnapshot) -> None:
+        assert self._offer is not None
+        if self.round.joined:
+            self._offer.give_on_demand(snapshot, self._in_common(self._state))
+
+    async def copy(self, provider: Endpoint, timeout: float, news: News) -> on.Event:
+        """When a job starts, each member keeps the local state that it was given."""
+        given = self._state if self.round.cold and not self.round.step else None
+        outcome = await super().copy(provider, timeout, news)
+        if given is not None:
+            self.state = self._model.with_local_state(self._state, given)
+        return outcome
+
+    # An attempt at a window
+
+    async def begin_attempt(self, timeout: float, news: News) -> None:
+        await self._trim_after_joins()
+        if self._own is None:
+            self._own = await self._executor.offload(partial(self._model.own_from, self._state))
+        self._began = self._executor.now()
+        self._averaging = Averaging(self.round, self._ring_links(), self._codec, timeout, news)
+        if self._delta is not None:
+            self._averaging.give(self._delta)
+
+    def failure(self) -> on.StepFailed | None:
+        assert self._averaging is not None
+        return self._averaging.failure(self._executor.now() - self._began)
+
+    def serve_joiners(self, snapshot: TakeSnapshot) -> None:
+        self._feed.begin_attempt(snapshot)
+        if self._offer is not None:
+            self._offer.meet_demand()
+
+    async def run_inner(
+        self, move: RunInner, allow_donation: Callable[[], Awaitable[None]]
+    ) -> None:
+        assert self._own is not None
+        self.is_lent = self._is_compiled = True
+        await allow_donation()
+        self._own = await self._step(self._own, move, self.round.members, is_rehearsal=False)
+        self._state = self._model.with_local_state(self._state, self._own)
+        self.is_lent = False
+
+    async def take_delta(self, move: TakeDelta) -> None:
+        assert self._own is not None
+        assert self._averaging is not None
+        take = partial(self._model.delta, self._state, self._own, move.fragment)
+        residual = self._residuals.get(move.fragment)
+        self._delta = Delta(await self._executor.offload(take), move.weight, residual)
+        self._averaging.give(self._delta)
+
+    async def await_average(self, move: AwaitAverage) -> bool:
+        """False if it has failed."""
+        assert self._averaging is not None
+        with self._tracer.waiting("window's average"):
+            await self._executor.wait(self._averaging.result)
+        average: Average | None = self._averaging.result.result()
+        if average is None:
+            return False
+        after = partial(self._after_window, average.mean, move.next_batch)
+        self._proposed = await self._executor.offload(after)
+        self._next_residual = None if average.mean is None else average.residual
+        numbers = np.array([average.total.weight, move.next_batch], np.int64)
+        self._sums = [Sum(b"", [numbers, average.total.encoded.reshape(-1)])]
+        return True
+
+    def end_attempt(self) -> None:
+        if self._averaging is not None:
+            self._averaging.close()
+        self._averaging = None
+
+    async def adopt(self) -> None:
+        assert self._proposed is not None
+        assert self._own is not None
+        fragment = self._options.fragment_at(self._state.step)
+        if self._next_residual is not None:
+            self._residuals[fragment] = self._next_residual
+        self._state, self._delta, self._next_residual = self._proposed, None, None
+        self.end_round()
+        merge = partial(self._model.merged, self._state, self._own, fragment)
+        self._own = await self._executor.offload(merge)
+
+    # Joining
+
+    async def rehearse(self, members: tuple[int, ...], rank: int) -> None:
+        """It compiles all that a window needs, on copies."""
+        if self._is_compiled:
+            return
+        self._is_compiled, self._own, model, state = True, None, self._model, self._state
+        own = await self._executor.offload(partial(model.own_from, state, expendable=True))
+        for _ in range(_REHEARSALS):
+            move = RunInner(state.step, self.next_batch, waits=True)
+            own = await self._step(own, move, members, is_rehearsal=True)
+
+        def rehearse_outer_steps() -> None:
+            for fragment in range(self._options.fragments):
+                model.outer_step(state, fragment, to_rows(model.delta(state, own, fragment)))
+                model.merged(state, own, fragment)
+
+        await self._executor.offload(rehearse_outer_steps)
+        await self.take_digests()
+
+    async def _replay(
+        self, record: Record, compiles: bool, allow_donation: Callable[[], Awaitable[None]]
+    ) -> str | None:
+        [(_, (numbers, encoded))] = record.sums
+        weight, next_batch = map(int, numbers)
+        total = Total(weight, encoded.reshape(-1, self._codec.row_bytes))
+
+        def replay() -> Snapshot:
+            return self._after_window(total.mean(self._codec) if weight else None, next_batch)
+
+        self.state = await self._executor.offload(replay)
+        return None
+
+    def _in_common(self, state: Snapshot) -> Snapshot:
+        return self._model.in_common(state)
+
+    def _traffic(self) -> int | None:
+        return averaging.traffic() if (averaging := self._averaging) else None
+
+    def _after_window(self, mean: HostArray | None, next_batch: int) -> Snapshot:
+        state, options = self._state, self._options
+        if mean is not None:
+            state = self._model.outer_step(state, options.fragment_at(state.step), mean)
+        return self._model.moved_on(state, options.after(state.step), next_batch)
+
+    async def _step(
+        self, own: Snapshot, move: RunInner, members: tuple[int, ...], *, is_rehearsal: bool
+    ) -> Snapshot:
+        lent = own.lend()
+        match await self._inner_fn(
+            lent["params"], lent["local_state"], move, members, is_rehearsal
+        ):
+            case tuple((params, local_state)) | list((params, local_state)):
+                new = own.succeeded_by({"local_state": local_state, "params": params}, "inner_fn")
+            case other:
+                several = isinstance(other, tuple | list)
+                raise InvalidRequest(
+                    "inner_fn must return (params, local_state), and returned "
+                    f"{f'{len(other)} values' if several else f'a {type(other).__name__}'}; "
+                    "give metrics to client.report"
+                )
+        self._model.check_dtypes(new)
+        # Each step that is queued and donates nothing holds memory for its results.
+        awaited = new.values if move.waits else [*filter(_is_alive, own.values)]
+        await self._executor.offload(partial(jax.block_until_ready, awaited))
+        return new
+
+
+def _is_alive(value: Any) -> bool:
+    return isinstance(value, jax.Array) and not value.is_deleted()
