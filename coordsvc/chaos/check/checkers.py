@@ -95,6 +95,8 @@ def one_history(history: History) -> Iterator[str]:
     )
     if history.has_parameter_servers:
         stride = MAX_STEP  # train_ps leaps by a range of indices, or to a checkpoint.
+    elif history.has_windows and stride <= 1:
+        stride = MAX_STEP  # No window has ended calmly, so nothing shows how long one is.
     for earlier, later in pairwise(rounds):
         gap = later.number - earlier.number  # All the members of a round may die unheard.
         if later.step > highest + gap * max(stride, 1):

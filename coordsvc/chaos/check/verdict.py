@@ -92,6 +92,8 @@ class Verdict:
             lines.append(
                 "under train_ps these steps are whole rounds, and exactly-once is not judged"
             )
+        if self.history.has_windows:
+            lines.append("under train_diloco these steps are whole windows")
         return lines + [f"warning: {each}" for each in _some(self.warnings)]
 
     def table(self) -> list[list[str]]:
@@ -113,7 +115,7 @@ class Verdict:
     @property
     def _doubt(self) -> str | None:
         if {fault.detail for fault in self.history.faults} == {NO_DATA_LINKS}:
-            cause = f"{NO_DATA_LINKS}; only train and train_ps do"
+            cause = f"{NO_DATA_LINKS}; only train, train_ps and train_diloco do"
             return f"no fault fired, since {cause}, so give other --faults"
         if not self._fired:
             return "no fault fired; give the job more steps, or shorten --interval"

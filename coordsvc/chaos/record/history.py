@@ -169,6 +169,11 @@ class History:
         """It is a run of `train_ps`, which alone uses that barrier."""
         return any(each.name == "compare_copies" for each in self.operations)
 
+    @property
+    def has_windows(self) -> bool:
+        """It is a run of `train_diloco`, in which some member has come to a window's end."""
+        return any(each.peer_wait == "window's average" for each in self.operations)
+
     def fired_faults(self) -> list[Fault]:
         """In the order of their start. In `faults`, one that waited for a link comes earlier."""
         return sorted((each for each in self.faults if each.fired), key=lambda each: each.start)

@@ -72,6 +72,7 @@ class Follower:
                     return
                 else:
                     self.inbox.append(item := self.unsent.popleft())
-                    self.latest = item[1] + (item[0] == "totals") + len(self.unsent)
+                    rounds = (item[0] == "totals") + len(self.unsent)
+                    self.latest = item[1] + rounds * plane.stride
             await worker.sleep(_POLL * (0.5 + chance.random()))
         self.closed, self.ended = True, on.FeedLost("it broke", busy=self.turned_away)

@@ -72,7 +72,7 @@ class FailedAfterCommit(Exception):
 
 
 class Plane:
-    is_lent = False
+    is_lent, stride = False, 1
 
     def __init__(self, worker, network, program):
         """`program` stands for what a user's step function decides."""
@@ -201,17 +201,21 @@ class Plane:
         in_round = self.round and self._open_for == self.round.number
         stage = "compilation" if request.compiles else "last replay" if in_round else "replay"
         self._program.on_stage(self, stage, follower.source)
-        weights, began = self.state.tree(), self.worker.clock.now
+        began = self.worker.clock.now
         if step != self.state.step:
             raise AssertionError(f"the totals of step {step} came for step {self.state.step}")
-        await self.worker.sleep(self._program.compile_seconds * request.compiles)
+        await self._replay(value, request.compiles, allow_donation)
+        behind = None if follower.ended else follower.latest - self.state.step
+        return on.Replayed(behind, self.worker.clock.now - began)
+
+    async def _replay(self, total, compiles, allow_donation):
+        weights, step = self.state.tree(), self.state.step
+        await self.worker.sleep(self._program.compile_seconds * compiles)
         if self._program.commits:
             await allow_donation()
             self.state.values[0] = "donated"
         await self.worker.sleep(self.replay_seconds * (0.5 + self._random.random()))
-        self.state = Snapshot.of(self._program.replayed(self, update(weights, value)), step + 1)
-        behind = None if follower.ended else follower.latest - self.state.step
-        return on.Replayed(behind, self.worker.clock.now - began)
+        self.state = Snapshot.of(self._program.replayed(self, update(weights, total)), step + 1)
 
     async def rehearse(self, members, rank):
         await self.worker.sleep(self._program.compile_seconds)

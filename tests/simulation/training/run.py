@@ -77,14 +77,16 @@ class TrainingRun(Run):
     def new_driver(self, worker, client, options, executor, saver):
         return StepDriver(client, options, executor, Plane(worker, self.network, self), saver)
 
-    def driver(self, worker, client):
+    def options(self):
         timeouts = (self.step_timeout, 2 * self.step_timeout)
         steps = None if self.open_ended else self.steps
         checks = (self.verify_every, self.on_divergence, None, self.join, self.layouts)
-        options = Options(steps, 0, self.save_every, *timeouts, self.max_retries, *checks)
-        executor, saver = Executor(worker, self.problems), None
-        if self.save_every:
-            saver = Saver(client, self.storage, self.save_every, _SAVE_TIMEOUT, executor)
+        return Options(steps, 0, self.save_every, *timeouts, self.max_retries, *checks)
+
+    def driver(self, worker, client):
+        options, executor, saver = self.options(), Executor(worker, self.problems), None
+        if every := self.save_every:
+            saver = Saver(client, self.storage, every, _SAVE_TIMEOUT, executor, options.stride)
         driver = self.new_driver(worker, client, options, executor, saver)
         record_stop = driver._keys.record_stop
 

@@ -1,4 +1,4 @@
-"""Checkpoints under `train_diloco`, where `initial` gives only the parameters."""
+"""Checkpoints under `train_diloco`, where `initial` gives nothing but the parameters."""
 
 from typing import Any
 
@@ -12,6 +12,16 @@ class DilocoStorage(Storage):
     def __init__(self, *arguments: Any, model: Model, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._model = model
+
+    def load(self, step: int, like: Snapshot) -> Snapshot:
+        try:
+            return super().load(step, like)
+        except InvalidRequest as error:
+            raise InvalidRequest(
+                f"{error}. train_diloco resumes only its own checkpoints, with the same fragments "
+                "and outer_optimizer; to take just the parameters, export the checkpoint, and give "
+                "the export as initial= to the Checkpoints of a new directory"
+            ) from None
 
     def load_initial(self, like: Snapshot) -> Snapshot:
         """They may have been saved alone, or as the "params" of a larger state."""

@@ -1,0 +1,79 @@
+import jax
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+
+from coordsvc_client import InvalidRequest
+from coordsvc_client.jax import Checkpoints
+from tests.integration.training.diloco.support import (
+    Program,
+    by_the_rule,
+    descend,
+    distance,
+    first_params,
+    first_state,
+    run,
+)
+from tests.integration.training.team import bits
+
+
+async def test_a_save_comes_at_the_first_end_of_a_window_at_which_it_is_due(team, tmp_path):
+    checkpoints = Checkpoints(tmp_path, every=20, keep=None)
+    final, _ = await run(team(2), descend, 24, sync_every=6, checkpoints=checkpoints)
+    assert checkpoints.all_steps() == [24]
+    like = {"params": first_state()[0], "next_batch": 0}
+    assert bits(checkpoints.restore(like)) == bits(({"params": final, "next_batch": 48}, 24))
+    checkpoints = Checkpoints(tmp_path / "more", every=10, keep=None)
+    await run(team(2), descend, 18, sync_every=6, checkpoints=checkpoints)
+    assert checkpoints.all_steps() == [12, 18]
+    saved, _ = checkpoints.restore({"params": first_params()}, 12)
+    assert distance(saved["params"], by_the_rule(2, 12, 6)) < 1e-5
+
+
+async def test_a_resumed_run_has_the_outer_state_and_the_local_state(team, tmp_path):
+    """And the default optimizer's state is Optax's."""
+    options = {"sync_every": 4, "checkpoints": Checkpoints(tmp_path)}
+    await run(team(1), descend, 8, **options)
+    outer = optax.sgd(0.7, momentum=0.9, nesterov=True)
+    [final] = await run(team(1), program := Program(), 16, outer_optimizer=outer, **options)
+    assert program.indices(0) == [*range(8, 16)]
+    assert distance(final, by_the_rule(1, 16, 4)) < 1e-5
+
+
+async def test_a_run_resumes_with_other_members_and_windows_and_no_batch_again(team, tmp_path):
+    options = {"fragments": 2, "checkpoints": Checkpoints(tmp_path)}
+    await run(team(3), before := Program(), 8, sync_every=4, **options)
+    first, second = await run(team(2), after := Program(), 20, sync_every=10, delay=3, **options)
+    assert bits(first) == bits(second)
+    assert after.indices(1) == [*range(8, 20)]
+    assert sorted(before.batches() + after.batches()) == [*range(3 * 8 + 2 * 12)]
+
+
+async def test_other_fragments_are_refused_and_say_what_to_do(team, tmp_path):
+    await run(team(1), descend, 4, sync_every=4, fragments=2, checkpoints=Checkpoints(tmp_path))
+    with pytest.raises(InvalidRequest, match="same fragments and outer_optimizer"):
+        await run(team(1), descend, 8, sync_every=4, checkpoints=Checkpoints(tmp_path))
+
+
+@pytest.mark.parametrize("step", [0, 4])
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"params": x, "other": np.ones(2)}])
+async def test_initial_gives_the_parameters(team, tmp_path, wrap, step):
+    with ocp.CheckpointManager(tmp_path / "initial") as manager:
+        manager.save(step, args=ocp.args.StandardSave(wrap(first_params())))
+    checkpoints = Checkpoints(tmp_path / "run", initial=tmp_path / "initial")
+
+    def zeros():
+        return jax.tree.map(lambda x: x * 0, first_state())
+
+    _, final = await run(team(2), descend, step + 8, zeros, sync_every=4, checkpoints=checkpoints)
+    assert distance(final, by_the_rule(2, 8, 4)) < 1e-5
+
+
+async def test_an_export_starts_a_run_with_other_fragments(team, tmp_path):
+    earlier = Checkpoints(tmp_path / "earlier")
+    [trained] = await run(team(1), descend, 4, sync_every=4, fragments=2, checkpoints=earlier)
+    earlier.export(tmp_path / "export")
+    later = Checkpoints(tmp_path / "later", initial=tmp_path / "export")
+    [final] = await run(team(1), lambda x, y, step: (x, y), 8, sync_every=4, checkpoints=later)
+    assert bits(final) == bits(trained)
