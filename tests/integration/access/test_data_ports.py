@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from coordsvc_client import connect
-from coordsvc_client.jax import StepAborted, train
+from coordsvc_client.jax import StepAborted, train, train_diloco
 from coordsvc_client.jax._mesh import tls as _tls
 from coordsvc_client.jax._mesh.links import WaitLimit
 from coordsvc_client.jax._mesh.port import DataPort, Purpose
@@ -79,3 +79,20 @@ async def test_train_sums_and_copies_over_tls(serve, pki, monkeypatch, size):
     for final in await asyncio.gather(*map(work, range(3))):
         np.testing.assert_array_equal(final, np.arange(size) * 18)
     assert len(calls) == 3 + 2, "the ring, and two copies"
+
+
+async def test_train_diloco_averages_over_tls_with_no_retry(serve, pki, caplog):
+    coordinator = serve(*flags(pki.good, mutual=False))
+
+    async def inner_fn(params, local_state, step):
+        await asyncio.sleep(0.06)  # Long enough for a look at whether a peer has hung up.
+        return params - step.rank, local_state
+
+    async def work(task_id):
+        identity = {"job": "job", "task_id": task_id, "num_tasks": 3}
+        async with connect(coordinator.address, **identity, tls=pki.ca) as client:
+            params = np.zeros(300_000, np.float32)
+            return await train_diloco(client, params, None, inner_fn, 2, sync_every=2, delay=1)
+
+    np.testing.assert_allclose(await asyncio.gather(*map(work, range(3))), -0.7 * 1.9, rtol=1e-6)
+    assert "a new round" not in caplog.text

@@ -2,11 +2,13 @@
 
 import asyncio
 import time
+from collections import Counter
+from contextlib import suppress
 
 import jax
 import numpy as np
 
-from coordsvc_client import connect
+from coordsvc_client import InvalidRequest, connect
 from coordsvc_client.jax import train
 from tests.support.harness import PATIENCE
 
@@ -60,6 +62,24 @@ async def until(probe):
     while not (await found if asyncio.iscoroutine(found := probe()) else found):
         assert time.monotonic() < deadline, "the condition never came true"
         await asyncio.sleep(0.005)
+
+
+async def strike(job, lives, dice, per_second=40):
+    size, fired = job.sizes["num_tasks"], Counter()
+    while fired.total() < 30:
+        await asyncio.sleep(dice.expovariate(per_second))
+        fault = dice.choice(["kill", "drop out", "preempt"])
+        for task_id in dice.sample(range(size), dice.choice([1, 1, 1, size])):
+            if (client := job.clients.get(task_id)) is None:
+                continue
+            if fault == "kill":
+                lives[task_id].cancel()
+            elif fault == "preempt":
+                client.notify_preemption()
+            else:
+                with suppress(InvalidRequest):  # That life has ended.
+                    await client.drop_out()
+            fired[fault] += 1
 
 
 def task_of(step):

@@ -3,35 +3,16 @@
 import asyncio
 import os
 import random
-from collections import Counter
 from contextlib import suppress
 
 import numpy as np
 import pytest
 
-from coordsvc_client import InvalidRequest, JobFinished, Preempted
+from coordsvc_client import JobFinished, Preempted
 from coordsvc_client.jax import Checkpoints, StepAborted
-from tests.integration.training.team import ZERO, count_shards, counted
+from tests.integration.training.team import ZERO, count_shards, counted, strike
 
-STEPS, FAULTS = 60, 30
-
-
-async def strike(job, lives, dice):
-    size, fired = job.sizes["num_tasks"], Counter()
-    while fired.total() < FAULTS:
-        await asyncio.sleep(dice.expovariate(40))
-        fault = dice.choice(["kill", "drop out", "preempt"])
-        for task_id in dice.sample(range(size), dice.choice([1, 1, 1, size])):
-            if (client := job.clients.get(task_id)) is None:
-                continue
-            if fault == "kill":
-                lives[task_id].cancel()
-            elif fault == "preempt":
-                client.notify_preemption()
-            else:
-                with suppress(InvalidRequest):  # That life has ended.
-                    await client.drop_out()
-            fired[fault] += 1
+STEPS = 60
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("COORDSVC_TRAIN_RUNS", "4"))))

@@ -177,6 +177,7 @@ class LateMemberRun(_Timed):
     def __init__(self, seed):
         super().__init__(seed)
         self.min_tasks, self.pace, self.step_timeout, self.steps = 2, "equal", 5.0, 80
+        self.delay = self.random.choice([0, 2])  # The others wait for these steps at the vote.
         self.slowness[self.random.randrange(self.num_tasks)] = 5
 
     def check_the_program(self):

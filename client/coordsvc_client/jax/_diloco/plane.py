@@ -72,9 +72,13 @@ class WindowPlane(Plane):
         self._own, self._residuals, self._delta = None, {}, None
 
     def offer_state(self, snapshot: TakeSnapshot) -> None:
+        rnd = self.round
         assert self._offer is not None
-        if self.round.joined:
-            self._offer.give_on_demand(snapshot, self._in_common(self._state))
+        if not rnd.joined or len(rnd.members) == 1:
+            return
+        # Or the local state with which members resume would depend on when they asked for it.
+        taken = snapshot() if rnd.cold and rnd.step else None
+        self._offer.give_on_demand(lambda: taken or snapshot(), self._in_common(self._state))
 
     async def copy(self, provider: Endpoint, timeout: float, news: News) -> on.Event:
         """When a job starts, each member keeps the local state that it was given."""

@@ -1,3 +1,7 @@
+import shutil
+from collections import defaultdict
+from pathlib import Path
+
 import jax
 import numpy as np
 import optax
@@ -6,6 +10,7 @@ import pytest
 
 from coordsvc_client import InvalidRequest
 from coordsvc_client.jax import Checkpoints
+from coordsvc_client.jax._lockstep.plane import Plane
 from tests.integration.training.diloco.support import (
     Program,
     by_the_rule,
@@ -15,7 +20,7 @@ from tests.integration.training.diloco.support import (
     first_state,
     run,
 )
-from tests.integration.training.team import bits
+from tests.integration.training.team import bits, until
 
 
 async def test_a_save_comes_at_the_first_end_of_a_window_at_which_it_is_due(team, tmp_path):
@@ -41,6 +46,27 @@ async def test_a_resumed_run_has_the_outer_state_and_the_local_state(team, tmp_p
     assert distance(final, by_the_rule(1, 16, 4)) < 1e-5
 
 
+async def test_every_member_resumes_with_the_local_state_that_was_saved(
+    team, tmp_path, monkeypatch
+):
+    """Even one that asks for it when the source is far into the window."""
+    seen, copy = defaultdict(list), Plane.copy
+
+    def inner_fn(params, count, step):
+        seen[step.rank].append(count)
+        return params, count + 1
+
+    async def late(plane, *arguments):
+        await until(lambda: len(seen[0]) == 8)
+        return await copy(plane, *arguments)
+
+    options = {"state": lambda: (1.0, 0), "sync_every": 4, "checkpoints": Checkpoints(tmp_path)}
+    await run(team(1), inner_fn, 4, **options)
+    monkeypatch.setattr(Plane, "copy", late)
+    await run(team(2), inner_fn, 8, **options)
+    assert seen[1] == [4, 5, 6, 7]
+
+
 async def test_a_run_resumes_with_other_members_and_windows_and_no_batch_again(team, tmp_path):
     options = {"fragments": 2, "checkpoints": Checkpoints(tmp_path)}
     await run(team(3), before := Program(), 8, sync_every=4, **options)
@@ -48,6 +74,25 @@ async def test_a_run_resumes_with_other_members_and_windows_and_no_batch_again(t
     assert bits(first) == bits(second)
     assert after.indices(1) == [*range(8, 20)]
     assert sorted(before.batches() + after.batches()) == [*range(3 * 8 + 2 * 12)]
+
+
+async def test_a_checkpoint_of_format_1_resumes(team, tmp_path):
+    """It is of step 2, from a run of this program. Never remake it."""
+
+    def state():
+        return {"a": np.zeros(2, np.float32), "b": np.zeros((), np.float32)}, {"count": 0}
+
+    def inner_fn(params, local_state, step):
+        seen.append((step.index, step.batch_index, local_state["count"]))
+        return jax.tree.map(lambda x: x - 1, params), {"count": local_state["count"] + 1}
+
+    shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "run")
+    seen, options = [], {"sync_every": 2, "checkpoints": Checkpoints(tmp_path / "run")}
+    [final] = await run(team(1), inner_fn, 4, state, fragments=2, **options)
+    assert seen == [(2, 2, 2), (3, 3, 3)]
+    # Each fragment's two deltas are alike, of one step and of two.
+    np.testing.assert_allclose(final["a"], -0.7 * (1.9 * 1 + 1.9 * 1 + 0.81 * 1), rtol=1e-6)
+    np.testing.assert_allclose(final["b"], -0.7 * (1.9 * 2 + 1.9 * 2 + 0.81 * 2), rtol=1e-6)
 
 
 async def test_other_fragments_are_refused_and_say_what_to_do(team, tmp_path):
