@@ -30,7 +30,7 @@ endif
 test-gpu: $(DEVELOPMENT)
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTEST) --accelerator $(ARGS) tests/accelerator \
 		$(patsubst %,tests/integration/training/test_%.py,sums copying steps) \
-		tests/integration/training/checkpoints/test_saving.py
+		tests/integration/training/checkpoints/test_saving.py tests/integration/training/diloco/test_rule.py
 
 # About fifty minutes. Try ARGS=--quick, or ARGS=--help.
 bench: $(VENV)/.has-bench

@@ -186,7 +186,7 @@ def _training(
     check_processes(client)
     own = first_own(params, local_state)
     model, host = Model(own, outer_optimizer, options), own_host(client, data_host)
-    first = model.state_from(own, own)
+    first, options = model.state_from(own, own), replace(options, params=model.forms(own))
     call, key = call_blocking if blocking else call_async, root_key(options.seed)
 
     def run(

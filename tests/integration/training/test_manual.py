@@ -54,6 +54,15 @@ def test_the_readme_s_first_program(tmp_path, monkeypatch, cli):
 
 
 @pytest.mark.slow
+def test_the_program_with_diloco(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text(programs("guides/diloco.md")[0])
+    output = cli("run", "-n", 2, "--", sys.executable, "train.py").succeeds()
+    results = [[*map(float, each.split())] for each in re.findall(r"\[([-\d. ]+)\]", output)]
+    assert results == [pytest.approx([2, -3, 0.5], abs=0.05)] * 2
+
+
+@pytest.mark.slow
 def test_the_program_with_parameter_servers(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(programs("guides/parameter-servers.md")[0])

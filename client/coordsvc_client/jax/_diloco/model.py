@@ -55,6 +55,9 @@ class Model:
         }
         return self.with_local_state(Snapshot.of(tree, params.step), local)
 
+    def forms(self, own: Snapshot) -> dict[str, str]:
+        return {x.name.removeprefix("params."): str(x) for x in own.leaves()[self._locals :]}
+
     def params(self, state: Snapshot) -> Any:
         return self._params_structure.unflatten(state.values[-self._count :])
 
@@ -94,7 +97,7 @@ class Model:
             pairs = zip(from_rows(mean, old), old, strict=True)
             gradient = [place(data, like.sharding, like.committed) for data, like in pairs]
             stepped = self._outer[fragment].step(gradient, outer_state[fragment], old)
-        params[self._fragments[fragment]], outer_state[fragment] = jax.block_until_ready(stepped)
+        params[self._fragments[fragment]], outer_state[fragment] = stepped
         values = [*state.values[: self._locals + 1], *jax.tree.leaves(outer_state), *params]
         return replace(state, values=values)
 

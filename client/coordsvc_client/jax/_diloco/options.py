@@ -30,6 +30,8 @@ class DilocoOptions(Options):
     alpha: float = 0.0
     compress: Compress | None = None
     pace: Pace = "equal"
+    params: dict[str, str] | None = None
+    """The dtype and shape of each. Members that start alike copy nothing that would show these."""
 
     @property
     def stride(self) -> int:
@@ -61,7 +63,7 @@ class DilocoOptions(Options):
         return None
 
     def shared(self) -> dict[str, Any]:
-        own = ("sync_every", "fragments", "delay", "alpha", "compress", "pace")
+        own = ("sync_every", "fragments", "delay", "alpha", "compress", "pace", "params")
         common = super().shared()
         del common["verify_every"], common["on_divergence"]  # The program does not choose them.
         method = {"the training method": "train_diloco"}

@@ -1,6 +1,7 @@
 """The data plane of `train_diloco`: a member's own work, and what it makes of the state."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from coordsvc_client.jax._executor import Executor
 from coordsvc_client.jax._lockstep import events as on
 from coordsvc_client.jax._lockstep.plane import Plane, TakeSnapshot
 from coordsvc_client.jax._mesh.departures import News
+from coordsvc_client.jax._mesh.links import WaitLimit
 from coordsvc_client.jax._mesh.port import Endpoint
 from coordsvc_client.jax._mesh.records import Record, Sum
 
@@ -52,6 +54,8 @@ class WindowPlane(Plane):
         self._delta: Delta | None = None
         self._averaging: Averaging | None = None
         self._began = 0.0
+        self._stepped: Snapshot | None = None
+        """The state after this attempt's outer step. Its local state is out of date."""
         self._next_residual: HostArray | None = None
 
     @property
@@ -76,17 +80,13 @@ class WindowPlane(Plane):
         assert self._offer is not None
         if not rnd.joined or len(rnd.members) == 1:
             return
+        common = self._in_common(self._state)
+        if self._job_starts:
+            self._offer.give(common)
+            return
         # Or the local state with which members resume would depend on when they asked for it.
-        taken = snapshot() if rnd.cold and rnd.step else None
-        self._offer.give_on_demand(lambda: taken or snapshot(), self._in_common(self._state))
-
-    async def copy(self, provider: Endpoint, timeout: float, news: News) -> on.Event:
-        """When a job starts, each member keeps the local state that it was given."""
-        given = self._state if self.round.cold and not self.round.step else None
-        outcome = await super().copy(provider, timeout, news)
-        if given is not None:
-            self.state = self._model.with_local_state(self._state, given)
-        return outcome
+        taken = snapshot() if rnd.cold else None
+        self._offer.give_on_demand(lambda: taken or snapshot(), common)
 
     # An attempt at a window
 
@@ -112,6 +112,7 @@ class WindowPlane(Plane):
         self, move: RunInner, allow_donation: Callable[[], Awaitable[None]]
     ) -> None:
         assert self._own is not None
+        await self._begin_outer_step()
         self.is_lent = self._is_compiled = True
         await allow_donation()
         self._own = await self._step(self._own, move, self.round.members, is_rehearsal=False)
@@ -134,8 +135,11 @@ class WindowPlane(Plane):
         average: Average | None = self._averaging.result.result()
         if average is None:
             return False
-        after = partial(self._after_window, average.mean, move.next_batch)
-        self._proposed = await self._executor.offload(after)
+        await self._begin_outer_step()
+        assert self._stepped is not None
+        proposed = self._model.with_local_state(self._stepped, self._state)
+        await self._executor.offload(partial(jax.block_until_ready, proposed.values))
+        self._proposed = self._moved_on(proposed, move.next_batch)
         self._next_residual = None if average.mean is None else average.residual
         numbers = np.array([average.total.weight, move.next_batch], np.int64)
         self._sums = [Sum(b"", [numbers, average.total.encoded.reshape(-1)])]
@@ -144,7 +148,7 @@ class WindowPlane(Plane):
     def end_attempt(self) -> None:
         if self._averaging is not None:
             self._averaging.close()
-        self._averaging = None
+        self._averaging = self._stepped = None
 
     async def adopt(self) -> None:
         assert self._proposed is not None
@@ -185,10 +189,25 @@ class WindowPlane(Plane):
         total = Total(weight, encoded.reshape(-1, self._codec.row_bytes))
 
         def replay() -> Snapshot:
-            return self._after_window(total.mean(self._codec) if weight else None, next_batch)
+            stepped = self._outer_step(total.mean(self._codec) if weight else None)
+            jax.block_until_ready(stepped.values)
+            return self._moved_on(stepped, next_batch)
 
         self.state = await self._executor.offload(replay)
         return None
+
+    @property
+    def _job_starts(self) -> bool:
+        """Then each member keeps its own local state, and most often all have the same model."""
+        return self.round.cold and not self.round.step
+
+    def _copy_from(self, provider: Endpoint, like: Snapshot, limit: WaitLimit) -> Snapshot:
+        if not self._job_starts:
+            return super()._copy_from(provider, like, limit)
+        common = self._in_common(like)
+        if self._compare_with(provider, limit).differing:
+            common = super()._copy_from(provider, common, limit)
+        return replace(like, step=0, values=like.values[: -len(common.values)] + common.values)
 
     def _in_common(self, state: Snapshot) -> Snapshot:
         return self._model.in_common(state)
@@ -196,11 +215,19 @@ class WindowPlane(Plane):
     def _traffic(self) -> int | None:
         return averaging.traffic() if (averaging := self._averaging) else None
 
-    def _after_window(self, mean: HostArray | None, next_batch: int) -> Snapshot:
-        state, options = self._state, self._options
-        if mean is not None:
-            state = self._model.outer_step(state, options.fragment_at(state.step), mean)
-        return self._model.moved_on(state, options.after(state.step), next_batch)
+    async def _begin_outer_step(self) -> None:
+        """As soon as the mean is there, so that its way to the devices overlaps an inner step."""
+        assert self._averaging is not None
+        result = self._averaging.result
+        if self._stepped is None and result.done() and (average := result.result()):
+            self._stepped = await self._executor.offload(partial(self._outer_step, average.mean))
+
+    def _outer_step(self, mean: HostArray | None) -> Snapshot:
+        state, fragment = self._state, self._options.fragment_at(self._state.step)
+        return state if mean is None else self._model.outer_step(state, fragment, mean)
+
+    def _moved_on(self, state: Snapshot, next_batch: int) -> Snapshot:
+        return self._model.moved_on(state, self._options.after(state.step), next_batch)
 
     async def _step(
         self, own: Snapshot, move: RunInner, members: tuple[int, ...], *, is_rehearsal: bool

@@ -229,7 +229,7 @@ class Plane(ABC):
         ):
             return receive_state(link, rnd.step, like, limit)
 
-    def _compare_with(self, provider: Endpoint, limit: WaitLimit) -> on.Event:
+    def _compare_with(self, provider: Endpoint, limit: WaitLimit) -> on.Compared:
         port, number = self._open_mesh.port, self.round.number
         with (
             self._tracer.waiting("comparison"),

@@ -77,6 +77,13 @@ async def test_a_worker_with_other_settings_is_refused(team):
         await job.start(1, first_state(), descend, 8, sync_every=4, delay=1)
 
 
+async def test_a_worker_with_another_model_is_refused(team):
+    job = team(2)
+    job.start(0, ({"w": jnp.zeros((2, 3))}, None), lambda x, y, step: (x, y), 8, sync_every=4)
+    with pytest.raises(InvalidRequest, match=r"params\['w'\] is 'float32\[3, 2\]' here"):
+        await job.start(1, ({"w": jnp.zeros((3, 2))}, None), descend, 8, sync_every=4)
+
+
 async def test_a_worker_with_another_method_is_refused(team):
     job = team(2)
     job.start(0, first_state(), descend, 8, sync_every=4)

@@ -34,6 +34,7 @@ async def test_what_rounding_loses_is_carried_into_later_deltas(team, workers):
 
 
 async def test_what_is_sent(team, monkeypatch):
+    """Members that start with the same parameters copy nothing."""
     send_some, sent = Link.send_some, []
 
     def counting(link, data):
@@ -41,16 +42,15 @@ async def test_what_is_sent(team, monkeypatch):
         return sent[-1]
 
     def inner_fn(params, local_state, step):
-        if step.index == 1 and not step.rank:
-            sent.clear()  # The first copy is over.
         return params + 1, local_state
 
     monkeypatch.setattr(Link, "send_some", counting)
     for compress, share in [(None, 1), ("bfloat16", 0.5), ("int8", 0.254)]:
         options = {"sync_every": 1, "compress": compress}
-        await run(team(3), inner_fn, 41, lambda: (jnp.zeros(300_000), None), **options)
+        sent.clear()
+        await run(team(3), inner_fn, 8, lambda: (jnp.zeros(300_000), jnp.ones(10**6)), **options)
         # In a ring of three, each sends two thirds of the data twice.
-        assert sum(sent) / 40 == pytest.approx(3 * 4 / 3 * 1_200_000 * share, rel=0.03)
+        assert sum(sent) / 8 == pytest.approx(3 * 4 / 3 * 1_200_000 * share, rel=0.03)
 
 
 @pytest.mark.parametrize("compress", CODECS)

@@ -127,6 +127,8 @@ async def test_a_local_state_may_begin_as_the_parameters_themselves(team):
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 async def test_sharded_parameters_stay_so_and_compile_once(team, kind):
+    if jax.device_count() < 2:
+        pytest.skip("it needs two devices")
     mesh = jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices()[:2])
     specs = {"a": jax.P(None, "x"), "b": jax.P("x"), "c": jax.P(), "d": jax.P("x")}
     shardings = {name: jax.NamedSharding(mesh, spec) for name, spec in specs.items()}
