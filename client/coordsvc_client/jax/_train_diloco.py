@@ -1,5 +1,6 @@
 """`train_diloco` and `train_diloco_sync`."""
 
+import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from functools import partial
@@ -11,8 +12,9 @@ from coordsvc_client.jax._arguments import as_json, duration, own_host, whole
 from coordsvc_client.jax._arrays.keys import root_key
 from coordsvc_client.jax._checkpoint.saver import Saver
 from coordsvc_client.jax._checkpoints import Checkpoints, checked_checkpoints
+from coordsvc_client.jax._diloco.checks import first_own
 from coordsvc_client.jax._diloco.driver import WindowDriver
-from coordsvc_client.jax._diloco.model import Model, first_own
+from coordsvc_client.jax._diloco.model import Model
 from coordsvc_client.jax._diloco.options import Compress, DilocoOptions, Pace
 from coordsvc_client.jax._diloco.plane import WindowPlane
 from coordsvc_client.jax._diloco.storage import DilocoStorage
@@ -22,6 +24,7 @@ from coordsvc_client.jax._group.mates import check_processes
 from coordsvc_client.jax._inner_step import InnerStep
 from coordsvc_client.jax._user_code import call_async, call_blocking, run_calling_user_code
 
+_log = logging.getLogger("coordsvc_client.jax")
 _Params = TypeVar("_Params")
 _Local = TypeVar("_Local")
 
@@ -157,6 +160,11 @@ def _options(
     )
     if (rule := options.broken_rule()) is not None:
         raise InvalidRequest(rule)
+    if 0 < steps < sync_every:
+        _log.warning(
+            "steps=%d is below sync_every=%d, so the last fragments come back as they were",
+            *(steps, sync_every),
+        )
     return replace(options, verify_every=_WINDOWS_BETWEEN_CHECKS * options.stride)
 
 
@@ -186,7 +194,8 @@ def _training(
     check_processes(client)
     own = first_own(params, local_state)
     model, host = Model(own, outer_optimizer, options), own_host(client, data_host)
-    first, options = model.state_from(own, own), replace(options, params=model.forms(own))
+    first = model.state_from(own, own)
+    options = replace(options, leaves={each.name: str(each) for each in own.leaves()})
     call, key = call_blocking if blocking else call_async, root_key(options.seed)
 
     def run(

@@ -83,9 +83,7 @@ class MixedRun(TrainingRun):
         due = self.expected_next.get(worker)
         if not max(due or 0, start) <= move.index < start + self.window:
             self.problems.append(f"task {plane.task_id} repeats inner step {move.index}")
-        has_been_through_a_window = due is not None and self.own_work[worker]["windows"]
-        if self.pace == "equal" and has_been_through_a_window and move.index != max(due, start):
-            self.problems.append(f"task {plane.task_id} skips inner step {due}")
+        self.check_no_skip(worker, move.index)
         self.fired["a step is skipped"] += move.index > max(due or 0, start)
         self.expected_next[worker] = move.index + 1
         work = self.own_work.setdefault(worker, defaultdict(list))
@@ -104,10 +102,19 @@ class MixedRun(TrainingRun):
         pass
 
     def on_adoption(self, plane):
+        self.check_no_skip(plane.worker, plane.state.step)
         if work := self.own_work.get(plane.worker):
+            self.expected_next[plane.worker] = plane.state.step
             work[plane.options.fragment_at(plane.round.step)].clear()
             work["windows"].append(plane.round.step)
         self.check(plane.state.tree())
+
+    def may_skip(self, worker):
+        return self.pace == "adaptive" or not self.own_work[worker]["windows"]
+
+    def check_no_skip(self, worker, reached):
+        if (due := self.expected_next.get(worker, reached)) < reached and not self.may_skip(worker):
+            self.problems.append(f"task {worker.task_id} skips inner step {due}")
 
     def check(self, model):
         for batches in json.loads(model)[0]:
@@ -167,6 +174,24 @@ class SlowMemberRun(_Timed):
         super().__init__(seed)
         self.min_tasks, self.pace = self.num_tasks, "adaptive"
         self.slowness[self.random.randrange(self.num_tasks)] = 3
+
+
+class SharedPauseRun(_Timed):
+    """At adaptive pace, all members evaluate in every other window, and none is the slower."""
+
+    longest_wait = 1000
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.min_tasks, self.pace = self.num_tasks, "adaptive"
+
+    def on_inner_step(self, plane, move):
+        super().on_inner_step(plane, move)
+        self.fired["pause of all"] += (pauses := move.index % 40 == 25)
+        return STEP_SECONDS + 5 * pauses
+
+    def may_skip(self, worker):
+        return False
 
 
 class LateMemberRun(_Timed):
@@ -261,6 +286,7 @@ KINDS = {
     "mixed": MixedRun,
     "no-faults": NoFaultsRun,
     "slow-member": SlowMemberRun,
+    "shared-pause": SharedPauseRun,
     "late-member": LateMemberRun,
     "rejoin": RejoinRun,
     "many-deaths": ManyDeathsRun,

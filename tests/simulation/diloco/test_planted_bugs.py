@@ -5,7 +5,7 @@ import logging
 import pytest
 
 pytest.importorskip("jax")
-from coordsvc_client.jax._diloco import driver
+from coordsvc_client.jax._diloco import driver, windows
 from coordsvc_client.jax._diloco.windows import Progress, Windows
 from coordsvc_client.jax._lockstep import events as on
 from tests.simulation.diloco.runs import KINDS
@@ -53,6 +53,10 @@ def nobody_looks_at_the_clock(monkeypatch):
     monkeypatch.setattr(Windows, "_first_to_arrive", lambda windows: None)
 
 
+def the_fastest_look_at_the_clock_too(monkeypatch):
+    monkeypatch.setattr(windows, "_SLOWER_FROM", 0)
+
+
 def every_death_counts_as_a_retry(monkeypatch):
     def on_cards(original, windows, event):
         original(windows, event)
@@ -73,6 +77,7 @@ BUGS = [
     (a_newcomer_has_the_weight_of_the_others, "rejoin", "has the weight"),
     (nobody_looks_at_the_clock, "rejoin", "waited for"),
     (nobody_looks_at_the_clock, "slow-member", "waited for"),
+    (the_fastest_look_at_the_clock_too, "shared-pause", "skips inner step"),
     (every_death_counts_as_a_retry, "many-deaths", "again and again"),
     (a_window_outlasts_a_notice, "preemptions", "lost a window"),
 ]

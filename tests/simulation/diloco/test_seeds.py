@@ -38,6 +38,10 @@ def test_nobody_waits_for_a_slow_member_at_adaptive_pace():
     assert "a step is skipped" in play("slow-member", range(4))
 
 
+def test_a_pause_that_all_share_costs_no_step_at_adaptive_pace():
+    assert "pause of all" in play("shared-pause", range(2))
+
+
 def test_a_member_that_is_only_slow_is_not_excluded():
     assert "a window goes on" in play("late-member", range(2))
 

@@ -12,16 +12,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from coordsvc_client import InvalidRequest
 from coordsvc_client.jax._arrays.leaves import WIDE_DTYPES, HostArray
 from coordsvc_client.jax._arrays.settings import own_settings
 from coordsvc_client.jax._arrays.shards import on_device_of, place
 from coordsvc_client.jax._arrays.snapshot import Snapshot
+from coordsvc_client.jax._diloco.checks import check_params, check_places
 from coordsvc_client.jax._diloco.fragments import cut, from_rows
 from coordsvc_client.jax._diloco.options import DilocoOptions
 from coordsvc_client.jax._diloco.outer import OuterOptimizer
+from coordsvc_client.jax._diloco.parking import Parked
 
 
 class Model:
@@ -32,7 +33,8 @@ class Model:
         self._own_structure, self._counters = own.structure, own.counters
         self._locals, self._alpha = local_state.num_leaves, options.alpha
         params = own.values[self._locals :]
-        _check_params(params, own.names()[self._locals :], options.fragments)
+        check_params(params, own.names()[self._locals :], options.fragments)
+        self._has_stepped = False
         self._count, self._sharding = len(params), params[0].sharding
         self._is_wide = any(each.dtype.name in WIDE_DTYPES for each in params)
         self._fragments = cut([each.size for each in params], options.fragments)
@@ -55,9 +57,6 @@ class Model:
         }
         return self.with_local_state(Snapshot.of(tree, params.step), local)
 
-    def forms(self, own: Snapshot) -> dict[str, str]:
-        return {x.name.removeprefix("params."): str(x) for x in own.leaves()[self._locals :]}
-
     def params(self, state: Snapshot) -> Any:
         return self._params_structure.unflatten(state.values[-self._count :])
 
@@ -71,20 +70,35 @@ class Model:
         values = of.values[: self._locals] + state.values[self._locals :]
         return replace(state, values=values, initial_dtypes=of.initial_dtypes)
 
-    def own_from(self, state: Snapshot, *, expendable: bool = False) -> Snapshot:
-        """With the global parameters. If it is expendable, donating it leaves the state whole."""
-        local, params = state.values[: self._locals], state.values[-self._count :]
+    def with_common(self, state: Snapshot, common: Snapshot) -> Snapshot:
+        return replace(state, values=state.values[: self._locals] + common.values)
+
+    def local_state(self, state: Snapshot) -> Snapshot:
+        structure, values = self._own_structure.children()[0], state.values[: self._locals]
+        return Snapshot(state.step, structure, values, initial_dtypes=state.initial_dtypes)
+
+    def on_devices(self, parked: Parked) -> Snapshot:
         with own_settings(), on_device_of(self._sharding):
-            values = _copies(local + params) if expendable else local + _copies(params)
+            return parked.on_devices()
+
+    def own_from(self, state: Snapshot) -> Snapshot:
+        """With a copy of the global parameters."""
+        with self._settings():
+            values = state.values[: self._locals] + _copies(state.values[-self._count :])
         dtypes, counters = state.initial_dtypes, self._counters
         return Snapshot(0, self._own_structure, values, initial_dtypes=dtypes, counters=counters)
 
-    def check_dtypes(self, own: Snapshot) -> None:
+    def check_step(self, state: Snapshot, own: Snapshot) -> None:
+        """A step must leave the parameters such that the global ones can be set against them."""
         for index in (each for each in own.initial_dtypes if each >= self._locals):
+            leaf = own.leaves()[index]
             raise InvalidRequest(
-                f"inner_fn has turned {own.names()[index]!r} from {own.initial_dtypes[index]} into "
-                f"{own.values[index].dtype}; give params the dtypes that a step leaves them with"
+                f"inner_fn has turned {leaf.name!r} from {leaf.initial_dtype} into {leaf.dtype}; "
+                "give params the dtypes that a step leaves them with"
             )
+        if not self._has_stepped:
+            self._has_stepped, params = True, slice(-self._count, None)
+            check_places(state.values[params], own.values[params], own.names()[params])
 
     def delta(self, state: Snapshot, own: Snapshot, fragment: int) -> list[Any]:
         with self._settings():
@@ -130,33 +144,6 @@ class Model:
             yield
 
 
-def first_own(params: Any, local_state: Any) -> Snapshot:
-    """NumPy's arrays and Python's floats in `params` become JAX's, as `jit` would make them."""
-
-    def to_jax(leaf: Any) -> Any:
-        if not isinstance(leaf, np.ndarray | np.generic | float):
-            return leaf
-        with jax.transfer_guard_host_to_device("allow"):
-            return jnp.array(np.asarray(leaf))
-
-    return Snapshot.first({"local_state": local_state, "params": jax.tree.map(to_jax, params)}, 0)
-
-
-def _check_params(params: Sequence[Any], names: Sequence[str], fragments: int) -> None:
-    for name, leaf in zip(names, params, strict=True):
-        if not (isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)):
-            raise InvalidRequest(
-                f"the leaf {name!r} is of type {getattr(leaf, 'dtype', type(leaf).__name__)}, and "
-                "only floating-point arrays can be averaged; move it to local_state"
-            )
-    if fragments > len(params):
-        remedy = "lower fragments, or split a stacked leaf" if params else "give the model's arrays"
-        raise InvalidRequest(
-            f"a fragment is at least one leaf, and params has {len(params)} for "
-            f"fragments={fragments}; {remedy}"
-        )
-
-
 def _copies(values: Sequence[Any]) -> list[Any]:
     return [jax.device_put(x, may_alias=False) if isinstance(x, jax.Array) else x for x in values]
 
@@ -165,7 +152,8 @@ def _copies(values: Sequence[Any]) -> list[Any]:
 def _difference(shared: list[Any], own: list[Any]) -> list[Any]:
     def one(x: Any, y: Any) -> Any:
         wide = jnp.promote_types(x.dtype, jnp.float32)
-        return (x.astype(wide) - y.astype(wide)).astype(jnp.float32)
+        # An infinity that has not moved, as in a mask, must not become NaN.
+        return jnp.where(x == y, 0, x.astype(wide) - y.astype(wide)).astype(jnp.float32)
 
     return [*map(one, shared, own)]
 

@@ -30,7 +30,7 @@ class DilocoOptions(Options):
     alpha: float = 0.0
     compress: Compress | None = None
     pace: Pace = "equal"
-    params: dict[str, str] | None = None
+    leaves: dict[str, str] | None = None
     """The dtype and shape of each. Members that start alike copy nothing that would show these."""
 
     @property
@@ -63,7 +63,7 @@ class DilocoOptions(Options):
         return None
 
     def shared(self) -> dict[str, Any]:
-        own = ("sync_every", "fragments", "delay", "alpha", "compress", "pace", "params")
+        own = ("sync_every", "fragments", "delay", "alpha", "compress", "pace", "leaves")
         common = super().shared()
         del common["verify_every"], common["on_divergence"]  # The program does not choose them.
         method = {"the training method": "train_diloco"}

@@ -16,6 +16,7 @@ from coordsvc_client.jax._diloco.codecs import CODECS
 from coordsvc_client.jax._diloco.fragments import to_rows
 from coordsvc_client.jax._diloco.model import Model
 from coordsvc_client.jax._diloco.options import DilocoOptions
+from coordsvc_client.jax._diloco.parking import Outline, Parked
 from coordsvc_client.jax._diloco.ring import Total
 from coordsvc_client.jax._diloco.windows import AwaitAverage, RunInner, TakeDelta
 from coordsvc_client.jax._executor import Executor
@@ -44,18 +45,22 @@ class WindowPlane(Plane):
         options: DilocoOptions,
         executor: Executor,
     ) -> None:
+        self._state = first
         super().__init__(client, host, first, executor, self._traffic, options.stride)
         self._model, self._inner_fn, self._options = model, inner_fn, options
         self._codec = CODECS[options.compress]
         self._is_compiled = False
-        self._own: Snapshot | None = own
+        self._given: Snapshot | None = own
+        """The program's arrays, while they equal the state's. If they were not trained on, and so
+        donated, the program's references would keep them alive."""
+        self._own: Snapshot | None = None
         """None stands for the global parameters."""
         self._residuals: dict[int, HostArray] = {}
         self._delta: Delta | None = None
         self._averaging: Averaging | None = None
         self._began = 0.0
         self._stepped: Snapshot | None = None
-        """The state after this attempt's outer step. Its local state is out of date."""
+        """What members have in common after this attempt's outer step."""
         self._next_residual: HostArray | None = None
 
     @property
@@ -65,8 +70,14 @@ class WindowPlane(Plane):
     @state.setter
     def state(self, state: Snapshot) -> None:
         """For one that is not this member's own doing, such as a copy."""
-        self._state = state
+        if state is self._state:
+            return
+        self._given = None
         self.discard_own_work()
+        if isinstance(state, Parked):
+            self.is_lent, self._state = True, state.outline
+            state = self._model.on_devices(state)
+        self.is_lent, self._state = False, state
 
     @property
     def next_batch(self) -> int:
@@ -93,7 +104,7 @@ class WindowPlane(Plane):
     async def begin_attempt(self, timeout: float, news: News) -> None:
         await self._trim_after_joins()
         if self._own is None:
-            self._own = await self._executor.offload(partial(self._model.own_from, self._state))
+            self._own = await self._fresh_own()
         self._began = self._executor.now()
         self._averaging = Averaging(self.round, self._ring_links(), self._codec, timeout, news)
         if self._delta is not None:
@@ -137,7 +148,7 @@ class WindowPlane(Plane):
             return False
         await self._begin_outer_step()
         assert self._stepped is not None
-        proposed = self._model.with_local_state(self._stepped, self._state)
+        proposed = self._model.with_common(self._state, self._stepped)
         await self._executor.offload(partial(jax.block_until_ready, proposed.values))
         self._proposed = self._moved_on(proposed, move.next_batch)
         self._next_residual = None if average.mean is None else average.residual
@@ -164,22 +175,31 @@ class WindowPlane(Plane):
     # Joining
 
     async def rehearse(self, members: tuple[int, ...], rank: int) -> None:
-        """It compiles all that a window needs, on copies."""
+        """It compiles all that a window needs, in no more device memory than a member has."""
         if self._is_compiled:
             return
-        self._is_compiled, self._own, model, state = True, None, self._model, self._state
-        own = await self._executor.offload(partial(model.own_from, state, expendable=True))
+        self.is_lent = self._is_compiled = True
+        model, offload = self._model, self._executor.offload
+        local_state = await offload(lambda: Parked.copy_of(model.local_state(self._state)))
+        self.discard_own_work()
+        own = await self._fresh_own()
         for _ in range(_REHEARSALS):
-            move = RunInner(state.step, self.next_batch, waits=True)
+            move = RunInner(self._state.step, self.next_batch, waits=True)
             own = await self._step(own, move, members, is_rehearsal=True)
-
-        def rehearse_outer_steps() -> None:
-            for fragment in range(self._options.fragments):
-                model.outer_step(state, fragment, to_rows(model.delta(state, own, fragment)))
-                model.merged(state, own, fragment)
-
-        await self._executor.offload(rehearse_outer_steps)
+            self._state = model.with_local_state(self._state, own)
+        await offload(partial(self._rehearse_outer_steps, own))
+        del own
+        self._state = model.with_local_state(self._state, local_state.outline)
+        restored = await offload(partial(model.on_devices, local_state))
+        self._state, self.is_lent = model.with_local_state(self._state, restored), False
         await self.take_digests()
+
+    def _rehearse_outer_steps(self, own: Snapshot) -> None:
+        model, state = self._model, self._state
+        for fragment in range(self._options.fragments):
+            mean = to_rows(model.delta(state, own, fragment))
+            jax.block_until_ready(model.outer_step(state, fragment, mean).values)
+            jax.block_until_ready(model.merged(state, own, fragment).values)
 
     async def _replay(
         self, record: Record, compiles: bool, allow_donation: Callable[[], Awaitable[None]]
@@ -204,10 +224,17 @@ class WindowPlane(Plane):
     def _copy_from(self, provider: Endpoint, like: Snapshot, limit: WaitLimit) -> Snapshot:
         if not self._job_starts:
             return super()._copy_from(provider, like, limit)
-        common = self._in_common(like)
-        if self._compare_with(provider, limit).differing:
-            common = super()._copy_from(provider, common, limit)
-        return replace(like, step=0, values=like.values[: -len(common.values)] + common.values)
+        if not self._compare_with(provider, limit).differing and not self._state.step:
+            return self._state
+        common = super()._copy_from(provider, self._in_common(self._state), limit)
+        return replace(self._model.with_common(self._state, common), step=0)
+
+    def _to_replace(self) -> Snapshot:
+        return Outline.around(self._state)
+
+    async def _fresh_own(self) -> Snapshot:
+        given, self._given = self._given, None
+        return given or await self._executor.offload(partial(self._model.own_from, self._state))
 
     def _in_common(self, state: Snapshot) -> Snapshot:
         return self._model.in_common(state)
@@ -220,7 +247,8 @@ class WindowPlane(Plane):
         assert self._averaging is not None
         result = self._averaging.result
         if self._stepped is None and result.done() and (average := result.result()):
-            self._stepped = await self._executor.offload(partial(self._outer_step, average.mean))
+            stepped = await self._executor.offload(partial(self._outer_step, average.mean))
+            self._stepped = self._in_common(stepped)
 
     def _outer_step(self, mean: HostArray | None) -> Snapshot:
         state, fragment = self._state, self._options.fragment_at(self._state.step)
@@ -245,7 +273,7 @@ class WindowPlane(Plane):
                     f"{f'{len(other)} values' if several else f'a {type(other).__name__}'}; "
                     "give metrics to client.report"
                 )
-        self._model.check_dtypes(new)
+        self._model.check_step(self._state, new)
         # Each step that is queued and donates nothing holds memory for its results.
         awaited = new.values if move.waits else [*filter(_is_alive, own.values)]
         await self._executor.offload(partial(jax.block_until_ready, awaited))

@@ -6,6 +6,7 @@ from coordsvc_client import InvalidRequest
 from coordsvc_client.jax._arrays.snapshot import Snapshot
 from coordsvc_client.jax._checkpoint.store.storage import Storage
 from coordsvc_client.jax._diloco.model import Model
+from coordsvc_client.jax._diloco.parking import Outline
 
 
 class DilocoStorage(Storage):
@@ -15,12 +16,12 @@ class DilocoStorage(Storage):
 
     def load(self, step: int, like: Snapshot) -> Snapshot:
         try:
-            return super().load(step, like)
+            return super().load(step, Outline.around(like))
         except InvalidRequest as error:
             raise InvalidRequest(
-                f"{error}. train_diloco resumes only its own checkpoints, with the same fragments "
-                "and outer_optimizer; to take just the parameters, export the checkpoint, and give "
-                "the export as initial= to the Checkpoints of a new directory"
+                f"{error}. train_diloco resumes only its own checkpoints, of the same model, with "
+                "the same fragments and outer_optimizer. Use a new directory; if the model is the "
+                "same, export this checkpoint and give that as initial=, to keep its parameters"
             ) from None
 
     def load_initial(self, like: Snapshot) -> Snapshot:

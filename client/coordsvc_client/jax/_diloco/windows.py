@@ -17,6 +17,9 @@ _STEPS_THAT_COMPILE = 2
 _MOST_QUEUED_SECONDS = 2.0
 # In steps of the member that sets the pace. Or one that is just as fast would lose its last step.
 _TOLERANCE = 0.5
+# One that is nearly as fast as the fastest skips nothing. Or after a pause that all share, as for
+# an evaluation, each would take itself to be behind the others.
+_SLOWER_FROM = 1.05
 
 
 @dataclass(frozen=True)
@@ -196,7 +199,10 @@ class Windows:
             for task, each in self._members.items()
             if each.step_seconds and task != self._me
         ]
-        return min(others, key=lambda each: (self._end - each[0]) * each[1], default=None)
+        first = min(others, key=lambda each: (self._end - each[0]) * each[1], default=None)
+        if first is None or self._is_newcomer or self.step_seconds is None:
+            return first
+        return first if self.step_seconds > _SLOWER_FROM * first[1] else None
 
     def _index_by_the_clock(self, now: float, boundary: int) -> int:
         """Where the leader should be now, or the boundary if another step would make it wait."""

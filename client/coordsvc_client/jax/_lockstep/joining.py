@@ -64,6 +64,10 @@ class Setbacks:
     def on_commit(self) -> None:
         self._has_trained, self._times_out, self._absence = True, 0, 0.0
 
+    def on_inner_steps(self) -> None:
+        """Its links have worked, and a long window's commit may be minutes away."""
+        self._has_trained = True
+
     def on_copy(self) -> None:
         self._failed_copies = 0
 

@@ -381,6 +381,8 @@ class Member:
             return *orders, self._vote(Ballot(), self.step, self._timeout)
         if self._broken is not None:
             return *orders, self._object(on.StepFailed(self._broken))
+        if self._options.stride > 1 and len(self._round.members) > 1:
+            self._setbacks.on_inner_steps()
         return *orders, do.RunStep(self._timeout)
 
     def _on_step_finished(self, event: on.StepFinished) -> Effects:

@@ -144,7 +144,7 @@ class Plane(ABC):
         limit = WaitLimit(timeout, news)
         try:
             self.state = await self._executor.offload(
-                partial(self._copy_from, provider, self.state, limit)
+                partial(self._copy_from, provider, self._to_replace(), limit)
             )
         except StepAborted as error:
             return on.CopyFailed(str(error))
@@ -168,7 +168,7 @@ class Plane(ABC):
 
     def follow(self, source: Endpoint) -> None:
         dial = partial(self._open_mesh.port.dial, source, Purpose.FEED, 0)
-        self._follower = Follower(dial, self.state, self._stride)
+        self._follower = Follower(dial, self._to_replace(), self._stride)
 
     def unfollow(self) -> None:
         if self._follower is not None:
@@ -196,6 +196,10 @@ class Plane(ABC):
                 return on.ReplayFailed(taken.step, problem)
         behind = None if follower.has_ended else follower.latest - self.state.step
         return on.Replayed(behind, self._executor.now() - began)
+
+    def _to_replace(self) -> Snapshot:
+        """What a copy is to be shaped and placed like."""
+        return self.state
 
     def _in_common(self, state: Snapshot) -> Snapshot:
         """The part that is the same on every member."""

@@ -11,6 +11,10 @@ from tests.integration.training.diloco.support import Program, descend, first_st
 from tests.integration.training.team import ZERO, count_shards
 
 
+def _on(device):
+    return jax.device_put(jnp.zeros(2), jax.devices()[device])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -34,6 +38,7 @@ from tests.integration.training.team import ZERO, count_shards
         ({"inner_fn": None}, "inner_fn must be a function"),
         ({"state": lambda: ({"n": jnp.arange(2)}, None)}, "'params.n' is of type int32, .*move it"),
         ({"state": lambda: ({"n": 3}, None)}, "'params.n' is of type int, .*move it"),
+        ({"state": lambda: ([_on(0), _on(1)], None)}, "'params.0' and 'params.1' lie on different"),
         ({"state": lambda: ({}, None)}, "params has 0 .* give the model's arrays"),
         ({"state": lambda: (1.0, {"f": print})}, "'local_state.f'"),
     ],
@@ -70,6 +75,28 @@ async def test_a_wrong_result_of_inner_fn_is_named(team, inner_fn, message):
         await run(team(1), inner_fn, 2, sync_every=2)
 
 
+async def test_a_step_that_moves_or_shards_the_parameters_is_noticed_at_once(team, caplog):
+    with pytest.raises(InvalidRequest, match="has moved 'params' to other devices"):
+        await run(team(1), lambda x, y, step: (_on(1), y), 2, lambda: (_on(0), None), sync_every=2)
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "x"), jax.P("x"))
+
+    def sharding_step(params, local_state, step):
+        return jax.device_put(params, sharding), local_state
+
+    await run(team(1), sharding_step, 4, lambda: (jnp.zeros(2), None), sync_every=2)
+    assert caplog.text.count("shards 'params' otherwise than its global copy") == 1
+
+
+async def test_a_python_float_for_a_parameter_is_named(team):
+    with pytest.raises(InvalidRequest, match="'params' from float32 into float;"):
+        await run(team(1), lambda x, y, step: (0.5, y), 2, lambda: (1.0, None), sync_every=2)
+
+
+async def test_too_few_steps_for_every_fragment_get_a_warning(team, caplog):
+    await run(team(1), descend, 4, sync_every=8, fragments=2)
+    assert "the last fragments come back as they were" in caplog.text
+
+
 async def test_a_worker_with_other_settings_is_refused(team):
     job = team(2)
     job.start(0, first_state(), descend, 8, sync_every=4)
@@ -80,7 +107,7 @@ async def test_a_worker_with_other_settings_is_refused(team):
 async def test_a_worker_with_another_model_is_refused(team):
     job = team(2)
     job.start(0, ({"w": jnp.zeros((2, 3))}, None), lambda x, y, step: (x, y), 8, sync_every=4)
-    with pytest.raises(InvalidRequest, match=r"params\['w'\] is 'float32\[3, 2\]' here"):
+    with pytest.raises(InvalidRequest, match=r"\['params.w'\] is 'float32\[3, 2\]' here"):
         await job.start(1, ({"w": jnp.zeros((3, 2))}, None), descend, 8, sync_every=4)
 
 

@@ -3,6 +3,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -65,6 +66,31 @@ async def test_every_member_resumes_with_the_local_state_that_was_saved(
     monkeypatch.setattr(Plane, "copy", late)
     await run(team(2), inner_fn, 8, **options)
     assert seen[1] == [4, 5, 6, 7]
+
+
+async def test_every_kind_of_leaf_comes_back_where_it_was(team, tmp_path):
+    """One member restores it, and the other copies it."""
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "x"), jax.P(None, "x"))
+
+    def state():
+        sharded = jax.device_put(np.arange(8, dtype=np.float32).reshape(2, 4), sharding)
+        arrays = [jax.random.key(3), jnp.asarray(2), jnp.ones(3, jnp.bfloat16), jnp.zeros((0, 2))]
+        return sharded + 1, [sharded, *arrays, np.arange(3), np.float64(2), 7, "text"]
+
+    def forms(tree):
+        places = [
+            (x.sharding, x.committed) for x in jax.tree.leaves(tree) if hasattr(x, "sharding")
+        ]
+        return bits(tree), [(each.device_set, each.is_fully_replicated, x) for each, x in places]
+
+    def inner_fn(params, local_state, step):
+        seen.append(forms((params, local_state)))
+        return params, local_state
+
+    seen, options = [], {"sync_every": 1, "checkpoints": Checkpoints(tmp_path)}
+    await run(team(1), inner_fn, 1, state, **options)
+    await run(team(2), inner_fn, 2, state, **options)
+    assert seen == [forms(state())] * 3
 
 
 async def test_a_run_resumes_with_other_members_and_windows_and_no_batch_again(team, tmp_path):

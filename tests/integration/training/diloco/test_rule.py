@@ -111,6 +111,15 @@ async def test_numpy_programs_and_odd_leaves_work(team):
     assert bits(final) == bits(expected | {"empty": jnp.zeros((0, 3))})
 
 
+async def test_an_infinity_that_no_step_moves_stays(team):
+    def state():
+        return jnp.array([-jnp.inf, 0]), None
+
+    options = {"sync_every": 1, "alpha": 0.5, "compress": "int8", "outer_optimizer": optax.sgd(1.0)}
+    final, _ = await run(team(2), lambda x, y, step: (x + 1, y), 2, state, **options)
+    np.testing.assert_allclose(final, [-np.inf, 2], rtol=1e-6)
+
+
 async def test_a_local_state_may_begin_as_the_parameters_themselves(team):
     halve = jax.jit(lambda x: x / 2, donate_argnums=0)
 
