@@ -19,7 +19,7 @@ demo: $(VENV)/.has-demo
 test: $(DEVELOPMENT)
 	$(PYTEST) -m "not slow" $(or $(ARGS),$(IN_PARALLEL))
 
-test-all: $(DEVELOPMENT) $(VENV)/.has-gpt2,recommender,s3
+test-all: $(DEVELOPMENT) $(VENV)/.has-gpt2,recommender,s3,torchft
 	$(PYTEST) $(or $(ARGS),$(IN_PARALLEL))
 ifndef ARGS
 	$(MAKE) test-oldest ARGS='-m "not jax" tests/integration/processes/test_cli.py'
