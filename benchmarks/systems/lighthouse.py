@@ -41,6 +41,11 @@ def serve_survivors(tasks: int, heartbeat: float | None) -> str:
     return _serve(tasks - 1, heartbeat_timeout_ms=round(heartbeat * 1000), quorum_tick_ms=tick)
 
 
+def serve_at(address: str, tasks: int) -> str:
+    """At its defaults. A quorum needs every task."""
+    return _serve(tasks, address)
+
+
 def join(address: str, task: int, tasks: int) -> Barrier:
     client, name = _connect(address), str(task)
     return lambda _: client.quorum(name, _TIMEOUT)
@@ -90,12 +95,12 @@ def _start_manager(address: str, task: int, heartbeat_interval: float) -> Any:
     return manager
 
 
-def _serve(min_replicas: int, **options: int) -> str:
+def _serve(min_replicas: int, bind: str = ANY_PORT, /, **options: int) -> str:
     server = _torchft.LighthouseServer(
-        ANY_PORT, min_replicas, _COMMANDS_DEFAULT_JOIN_TIMEOUT_MS, **options
+        bind, min_replicas, _COMMANDS_DEFAULT_JOIN_TIMEOUT_MS, **options
     )
     alive.append(server)
-    return f"127.0.0.1:{port_of(server.address())}"
+    return f"{bind.rpartition(':')[0]}:{port_of(server.address())}"
 
 
 def _interval(heartbeat: float | None) -> float:

@@ -1,0 +1,1 @@
+"""The programs that run on the hosts of a slow link."""
