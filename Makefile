@@ -32,7 +32,7 @@ test-gpu: $(DEVELOPMENT)
 		$(patsubst %,tests/integration/training/test_%.py,sums copying steps) \
 		tests/integration/training/checkpoints/test_saving.py tests/integration/training/diloco/test_rule.py
 
-# About fifty minutes. Try ARGS=--quick, or ARGS=--help.
+# About an hour. Try ARGS=--quick, or ARGS=--help.
 bench: $(VENV)/.has-bench
 	@$(VENV)/bin/python -m benchmarks $(ARGS)
 

@@ -16,6 +16,7 @@ from benchmarks.results import Row
 from benchmarks.runs import Run, merged
 from benchmarks.sections import (
     barrier,
+    diloco,
     goodput,
     groups,
     growth,
@@ -56,6 +57,7 @@ SECTIONS: dict[str, Callable[[Settings], Iterator[Row]]] = {
     "ps-transfer": transfer.measure,
     "ps-tables": tables.measure,
     "ps-pauses": pauses.measure,
+    "diloco": diloco.measure,
 }
 
 

@@ -41,9 +41,9 @@ def serve_survivors(tasks: int, heartbeat: float | None) -> str:
     return _serve(tasks - 1, heartbeat_timeout_ms=round(heartbeat * 1000), quorum_tick_ms=tick)
 
 
-def serve_at(address: str, tasks: int) -> str:
-    """At its defaults. A quorum needs every task."""
-    return _serve(tasks, address)
+def serve_at(address: str, min_replicas: int) -> str:
+    """At its defaults."""
+    return _serve(min_replicas, address)
 
 
 def join(address: str, task: int, tasks: int) -> Barrier:

@@ -1,27 +1,41 @@
 """What every system trains, and how its inner steps are timed."""
 
+import math
 import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.steps import LOG, STEP_SECONDS, Begun
 
-MEMBERS = 3
-LEAVES, LEAF_SHAPE = 12, (500, 1000)
-"""24 MB of float32."""
-SYNC_EVERY, FRAGMENTS, DELAY = 100, 2, 25
-WINDOW = SYNC_EVERY // FRAGMENTS
+MEMBERS, FRAGMENTS = 3, 2
+LEAF_SHAPE = (500, 1000)
 PORT = 8479
+
+
+class Plan(NamedTuple):
+    leaves: int
+    window: int
+    delay: int
+    compress: str | None = None
+    pace: str = "equal"
+    slowness: int = 1
+    """Of the last member."""
+
+    @property
+    def megabytes(self) -> float:
+        return self.leaves * math.prod(LEAF_SHAPE) * 4 / 1e6
 
 
 class Accelerator:
     """Stands for one: whatever is done in a step, it sleeps for the rest of the step's time."""
 
-    def __init__(self, directory: str, task: int, slowness: int = 1) -> None:
+    def __init__(self, directory: str, task: int, plan: Plan) -> None:
         self._log = os.open(Path(directory, LOG), os.O_WRONLY | os.O_APPEND)
-        self._task, self._seconds = task, slowness * STEP_SECONDS
+        self._task = task
+        self._seconds = STEP_SECONDS * (plan.slowness if task == MEMBERS - 1 else 1)
 
     @contextmanager
     def step(self, index: int, world_size: int, replaying: bool = False) -> Iterator[None]:

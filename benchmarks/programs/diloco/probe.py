@@ -14,6 +14,7 @@ from benchmarks.programs.diloco.plan import MEMBERS, PORT
 from benchmarks.slow_link import address_of
 
 _TRIPS = 5
+_SLOW_START_SECONDS = 1.5
 
 
 def _answer(connection: socket.socket) -> None:
@@ -38,9 +39,7 @@ def _round_trip(connection: socket.socket) -> float:
 
 
 def _rate(connection: socket.socket, seconds: float) -> float:
-    """From the request, so with TCP's slow start."""
     began, received = time.monotonic(), 0
-    connection.sendall(b">")
     while (took := time.monotonic() - began) < seconds:
         received += len(connection.recv(1 << 20))
     return received / took
@@ -54,7 +53,9 @@ def main(host: int, hosts: int, seconds: float) -> None:
     others = {x: socket.create_connection((address_of(x), PORT)) for x in range(hosts) if x != host}
     print("trips", json.dumps([_round_trip(x) for x in others.values() for _ in range(_TRIPS)]))
     input()
-    print("rate", _rate(others[(host - 1) % MEMBERS], seconds))
+    (source := others[(host - 1) % MEMBERS]).sendall(b">")
+    _rate(source, _SLOW_START_SECONDS)
+    print("rate", _rate(source, seconds))
     input()
 
 

@@ -1,9 +1,7 @@
-"""Trains until it is killed: DIRECTORY SLOWNESS OPTIONS.
-
-The options are those of `train_diloco_sync`, as JSON, or null for the synchronous `train_sync`.
-"""
+"""Trains until it is killed: DIRECTORY PLAN METHOD, which is train_diloco or train."""
 
 import json
+import os
 import sys
 import time
 from functools import partial
@@ -13,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 import coordsvc_client
-from benchmarks.programs.diloco import plan
+from benchmarks.programs.diloco.plan import FRAGMENTS, LEAF_SHAPE, Accelerator, Plan
 from coordsvc_client import jax as training
 
 
@@ -22,33 +20,39 @@ def _descend(params: Any, target: float) -> Any:
     return [each + 0.01 * (target - each) for each in params]
 
 
-def main(directory: str, slowness: int, options: dict[str, Any] | None) -> None:
-    keys = jax.random.split(jax.random.key(0), plan.LEAVES)
-    params = [jax.random.normal(each, plan.LEAF_SHAPE) for each in keys]
+def main(directory: str, plan: Plan, method: str) -> None:
+    task = int(os.environ["COORDSVC_TASK_ID"])
+    accelerator = Accelerator(directory, task, plan)
+    keys = jax.random.split(jax.random.key(0), plan.leaves)
+    params = [jax.random.normal(each, LEAF_SHAPE) for each in keys]
 
     def inner_fn(params: Any, local_state: Any, step: Any) -> Any:
         with accelerator.step(step.index, step.world_size, step.replaying):
-            return jax.block_until_ready(_descend(params, float(client.task_id))), local_state
+            return jax.block_until_ready(_descend(params, float(task))), local_state
 
     def step_fn(params: Any, step: training.SyncStep) -> Any:
         with accelerator.step(step.index, step.world_size):
-            grads = jax.block_until_ready([each - client.task_id for each in params])
+            grads = jax.block_until_ready([each - task for each in params])
         began = time.monotonic()
         grads = jax.block_until_ready(step.sum(grads))
-        print("summed", began, time.monotonic())
+        print("summed", time.monotonic() - began)
         return [each - 0.01 * grad for each, grad in zip(params, grads, strict=True)]
 
     with coordsvc_client.connect_sync() as client:
-        accelerator = plan.Accelerator(directory, client.task_id, slowness)
-        if options is None:
+        if method == "train":
             training.train_sync(client, params, step_fn, None)
-        else:
-            # As large as AdamW's, since a joiner copies it.
-            moments = [jnp.ones_like(each) for each in params * 2]
-            shared = {"sync_every": plan.SYNC_EVERY, "fragments": plan.FRAGMENTS}
-            options |= shared | {"delay": plan.DELAY}
-            training.train_diloco_sync(client, params, moments, inner_fn, 10**6, **options)
+            return
+        # As large as AdamW's, since a joiner copies it.
+        moments = [jnp.ones_like(each) for each in params * 2]
+        training.train_diloco_sync(
+            *(client, params, moments, inner_fn, 10**6),
+            sync_every=plan.window * FRAGMENTS,
+            fragments=FRAGMENTS,
+            delay=plan.delay,
+            compress=plan.compress,
+            pace=plan.pace,
+        )
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3]))
+    main(sys.argv[1], Plan(*json.loads(sys.argv[2])), sys.argv[3])

@@ -1,17 +1,20 @@
 """coordsvc's rows, small and on real processes. Nothing here depends on how long they take."""
 
+import os
 import signal
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
 from benchmarks.processes import ROOT, Failed, Processes, is_running
 from benchmarks.results import Row
 from benchmarks.rounds import Arrangement, Job
-from benchmarks.sections import barrier, growth, step_round, training
+from benchmarks.sections import barrier, diloco, growth, step_round, training
 from benchmarks.sections.parameter_server import pauses, rate, tables, transfer
 from benchmarks.settings import Settings
+from benchmarks.slow_link import ROUND_TRIP
 from benchmarks.strikes import Strike, trial
 from benchmarks.systems import ASYNC, BLOCKING, DRIVER, Workload
 from benchmarks.turns import Turn, take_turns
@@ -80,6 +83,19 @@ def test_the_rows_of_parameter_servers(section, tmp_path):
     rows = list(section.measure(Settings(tmp_path, quick=True)))
     assert [row.failure for row in rows if not row.samples] == []
     assert {row.verdict for row in rows} - {""} <= {"met", "MISS"}
+
+
+@pytest.mark.jax
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+@pytest.mark.skipif(not find_spec("torchft"), reason="needs the torchft extra")
+@pytest.mark.skipif(not os.access("/dev/net/tun", os.W_OK), reason="needs TUN devices")
+def test_the_rows_of_diloco(tmp_path):
+    Namespace().close()  # It skips the test where there are no namespaces.
+    link, *rows = diloco.measure(Settings(tmp_path, quick=True))
+    assert [row.failure for row in (link, *rows) if not row.samples] == []
+    assert {row.verdict for row in rows} - {""} <= {"met", "MISS"}
+    assert link.checks[0].value >= ROUND_TRIP  # No load can shorten it.
 
 
 def test_a_crash_becomes_a_row_and_ends_the_other_processes(tmp_path):

@@ -26,7 +26,7 @@ PATIENCE = 120
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """The directories of our reports and of theirs. It is confined, as torchft binds any address."""
+    """Our reports' directory, and theirs. In a namespace, since torchft binds every address."""
     ours, theirs = map(tmp_path_factory.mktemp, ("ours", "theirs"))
     with closing(Namespace()) as namespace:
         program = ("-m", "tests.slow.torchft.their_member", theirs, json.dumps(SHARED))
