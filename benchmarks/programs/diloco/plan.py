@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from benchmarks.steps import LOG, STEP_SECONDS, Begun
 
@@ -19,10 +19,12 @@ class Plan(NamedTuple):
     leaves: int
     window: int
     delay: int
-    compress: str | None = None
-    pace: str = "equal"
+    compress: Literal["int8"] | None = None
+    pace: Literal["equal", "adaptive"] = "equal"
     slowness: int = 1
     """Of the last member."""
+    moments: int = 0
+    """The size of the local state, in models. Only a copy touches it."""
 
     @property
     def megabytes(self) -> float:

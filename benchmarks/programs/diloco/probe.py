@@ -1,4 +1,4 @@
-"""Measures the link with plain sockets, on each host at once: HOST HOSTS SECONDS.
+"""Tries the link with plain sockets, until it is killed: HOST HOSTS.
 
 It times round trips to every other host. Then the members each send to the next, as in a ring.
 """
@@ -8,22 +8,19 @@ import socket
 import sys
 import threading
 import time
-from contextlib import suppress
 
 from benchmarks.programs.diloco.plan import MEMBERS, PORT
 from benchmarks.slow_link import address_of
 
 _TRIPS = 5
-_SLOW_START_SECONDS = 1.5
 
 
 def _answer(connection: socket.socket) -> None:
     """Echoes, until it is asked for a stream."""
     while connection.recv(1) == b"?":
         connection.sendall(b"!")
-    with suppress(ConnectionError):
-        while True:
-            connection.sendall(bytes(1 << 16))
+    while True:
+        connection.sendall(bytes(1 << 16))
 
 
 def _serve(listener: socket.socket) -> None:
@@ -38,14 +35,7 @@ def _round_trip(connection: socket.socket) -> float:
     return time.monotonic() - began
 
 
-def _rate(connection: socket.socket, seconds: float) -> float:
-    began, received = time.monotonic(), 0
-    while (took := time.monotonic() - began) < seconds:
-        received += len(connection.recv(1 << 20))
-    return received / took
-
-
-def main(host: int, hosts: int, seconds: float) -> None:
+def main(host: int, hosts: int) -> None:
     listener = socket.create_server((address_of(host), PORT))
     threading.Thread(target=_serve, args=(listener,), daemon=True).start()
     print("ready")
@@ -54,10 +44,9 @@ def main(host: int, hosts: int, seconds: float) -> None:
     print("trips", json.dumps([_round_trip(x) for x in others.values() for _ in range(_TRIPS)]))
     input()
     (source := others[(host - 1) % MEMBERS]).sendall(b">")
-    _rate(source, _SLOW_START_SECONDS)
-    print("rate", _rate(source, seconds))
-    input()
+    while source.recv(1 << 20):
+        pass
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]))
+    main(int(sys.argv[1]), int(sys.argv[2]))

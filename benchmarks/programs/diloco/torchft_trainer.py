@@ -20,7 +20,7 @@ def main(directory: str, plan: Plan, lighthouse: str, task: int) -> None:
         torch.nn.ParameterList(torch.randn(LEAF_SHAPE) for _ in range(plan.leaves // FRAGMENTS))
         for _ in range(FRAGMENTS)
     )
-    moments = [torch.ones(LEAF_SHAPE) for _ in range(2 * plan.leaves)]
+    moments = [torch.ones(LEAF_SHAPE) for _ in range(plan.moments * plan.leaves)]
 
     def load_state_dict(state: Any) -> None:
         model.load_state_dict(state["model"])

@@ -42,8 +42,7 @@ def main(directory: str, plan: Plan, method: str) -> None:
         if method == "train":
             training.train_sync(client, params, step_fn, None)
             return
-        # As large as AdamW's, since a joiner copies it.
-        moments = [jnp.ones_like(each) for each in params * 2]
+        moments = [jnp.ones_like(each) for each in params * plan.moments]
         training.train_diloco_sync(
             *(client, params, moments, inner_fn, 10**6),
             sync_every=plan.window * FRAGMENTS,

@@ -20,6 +20,7 @@ from benchmarks.systems import BLOCKING, TORCHFT
 
 _FULL, _QUICK = Plan(leaves=12, window=50, delay=25), Plan(leaves=2, window=10, delay=6)
 _SLOWNESS = 3
+_PROBE_SECONDS = 2
 _EVERYONE, _OTHERS = range(MEMBERS), range(LAST)
 _COMPUTING, _OURS, _THEIRS = "time computing, on a slow link", "train_diloco", "torchft's DiLoCo"
 _IN_USE = "of the link in use"
@@ -50,8 +51,10 @@ class _Trial:
 
 def measure(settings: Settings) -> Iterator[Row]:
     plan = _QUICK if settings.quick else _FULL
-    yield _plain_tcp(plan, seconds=1 if settings.quick else 3)
-    theirs = _Trial(_THEIRS, "float32", plan, settings.repeats(4), notes=[_THEIR_NOTE])
+    yield _plain_tcp(plan)
+    theirs = _Trial(
+        _THEIRS, "float32", plan._replace(moments=2), settings.repeats(4), notes=[_THEIR_NOTE]
+    )
     if settings.wants(TORCHFT.name):
         yield from _run(theirs, kills=not settings.quick)
     if settings.wants(BLOCKING.name):
@@ -60,7 +63,7 @@ def measure(settings: Settings) -> Iterator[Row]:
 
 
 def _ours(plan: Plan, settings: Settings, theirs: _Trial) -> Iterator[Row]:
-    float32 = _Trial(_OURS, "float32", plan, settings.repeats(4))
+    float32 = _Trial(_OURS, "float32", theirs.plan, settings.repeats(4))
     calm, killed = _run(float32, kills=True)
     _set_target(calm, "overall", 0.95)
     _set_target(calm, _IN_USE, 0.8)
@@ -84,17 +87,19 @@ def _ours(plan: Plan, settings: Settings, theirs: _Trial) -> Iterator[Row]:
         yield from _run(_Trial(_OURS, "float32, delay=0", plan._replace(delay=0), 2, warm_up=1))
 
 
-def _plain_tcp(plan: Plan, seconds: float) -> Row:
+def _plain_tcp(plan: Plan) -> Row:
     layout = "a steady stream to the next member"
     row = Row("use of the slow link", "plain TCP", MEMBERS, layout, "share", notes=[_link_note()])
     progress(f"{row.what}: {row.system}")
     with failing_into(row), new_job(plan) as job:
-        probes = job.start_probes(seconds)
+        probes = job.start_probes()
         trips = [trip for each in probes for trip in json.loads(each.expect("trips"))]
         for each in probes[:MEMBERS]:
             each.tell("")
-        rates = [float(each.expect("rate")) for each in probes[:MEMBERS]]
-        row.repeats = [Repeat([each / BYTES_A_SECOND for each in rates])]
+        job.network.processes.sleep(2 * _PROBE_SECONDS)  # The first half is for TCP's slow start.
+        end = time.monotonic()
+        arrived = figures.bulk(job.network.deliveries(), end - _PROBE_SECONDS, end)
+        row.repeats = [Repeat([figures.link_use(figures.payload(arrived), _PROBE_SECONDS)])]
         row.checks = [Check(median(trips), "seconds", "a round trip")]
     return row
 
@@ -144,12 +149,13 @@ def _watch(job: Job, trial: _Trial, row: Row) -> float:
     figures.require_no_fault(log)
     edges = [figures.first_begun(log, k * plan.window) for k in range(last + 1)]
     start, end, windows = edges[trial.warm_up], edges[-1], [*pairwise(edges[trial.warm_up :])]
+    usual = (end - start) / trial.windows
     tasks = _EVERYONE if plan.slowness == 1 else _OTHERS
     row.repeats = [Repeat([figures.computing(log, tasks, *each)]) for each in windows]
     trial.share = figures.computing(log, tasks, start, end)
     row.checks = [
         Check(trial.share, "share", "overall"),
-        Check(figures.computing(log, tasks, edges[0], start), "share", "while warming up"),
+        Check(start - edges[0] - trial.warm_up * usual, "seconds", "lost at the start"),
     ]
     if plan.slowness > 1:
         # It would be easy to spare the others by leaving the slow member idle.
@@ -163,7 +169,7 @@ def _watch(job: Job, trial: _Trial, row: Row) -> float:
             Check(seconds, "seconds", "an average"),
             Check(trial.sent, "bytes", "sent a window"),
         ]
-    return (end - start) / trial.windows
+    return usual
 
 
 def _kill(job: Job, first: int, usual_window: float, row: Row) -> None:
@@ -224,5 +230,5 @@ def _window_note(plan: Plan) -> str:
     delay = f" and a delay of {plan.delay}" if plan.delay else ""
     return (
         f"There are {FRAGMENTS} fragments, with windows of {plan.window} steps{delay}. A sample "
-        "is a window. The first one or two are the warm-up, which is not in the other figures."
+        "is a window. The first one or two count only in the time lost at the start."
     )

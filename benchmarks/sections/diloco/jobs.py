@@ -30,9 +30,9 @@ class Job:
         self._arguments = (directory, json.dumps(plan))
         self._start_member: Callable[[int], Child]
 
-    def start_probes(self, seconds: float) -> list[Child]:
+    def start_probes(self) -> list[Child]:
         probe = ("-m", f"{_PROGRAMS}.diloco.probe")
-        probes = [self.network.python(host, *probe, host, HOSTS, seconds) for host in range(HOSTS)]
+        probes = [self.network.python(host, *probe, host, HOSTS) for host in range(HOSTS)]
         _release(probes)
         return probes
 

@@ -1,4 +1,4 @@
-"""Trains each case with `train_diloco_sync`: DIRECTORY CASES."""
+"""Trains each case with `train_diloco_sync`: DIRECTORY CASES ADDRESS TASK."""
 
 import json
 import sys
@@ -22,7 +22,7 @@ def descend(layers, momenta, inputs, targets):
     return optax.apply_updates(layers, changes), momenta
 
 
-def train(directory, case, job):
+def train(directory, case, connection):
     local = []
 
     def inner_fn(layers, momenta, step):
@@ -30,7 +30,7 @@ def train(directory, case, job):
         return descend(layers, momenta, *problem.batch(step.batch_index))
 
     layers = jax.device_put(problem.initial_layers())
-    with coordsvc_client.connect_sync(job=job) as client:
+    with connection as client:
         final = train_diloco_sync(
             client,
             layers,
@@ -44,6 +44,12 @@ def train(directory, case, job):
     problem.report(directory, case, client.task_id, problem.flat(jax.tree.leaves(final)), local)
 
 
+def main(directory, cases, address, task):
+    for number, case in enumerate(cases):
+        job = {"job": f"case-{number}", "task_id": task, "num_tasks": problem.MEMBERS}
+        train(directory, problem.Case(*case), coordsvc_client.connect_sync(address, **job))
+    print("trained")
+
+
 if __name__ == "__main__":
-    for number, each in enumerate(json.loads(sys.argv[2])):
-        train(Path(sys.argv[1]), problem.Case(*each), f"case-{number}")
+    main(Path(sys.argv[1]), json.loads(sys.argv[2]), sys.argv[3], int(sys.argv[4]))

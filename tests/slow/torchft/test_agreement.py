@@ -1,7 +1,6 @@
 """`train_diloco_sync` against torchft's `DiLoCo`, with its real Lighthouse, Manager and Gloo."""
 
 import json
-import sys
 from contextlib import closing
 from importlib.util import find_spec
 
@@ -22,6 +21,7 @@ NEAR_MISSES = [STREAMING._replace(alpha=0.3), STREAMING._replace(delay=1)]
 TOLERANCE = 1e-5
 # PyTorch's first import can take long.
 PATIENCE = 120
+ADDRESS = "127.0.0.1:8479"
 
 
 @pytest.fixture(scope="module")
@@ -34,8 +34,10 @@ def trained(tmp_path_factory):
         for member in [namespace.python(*program, task, **variables) for task in range(MEMBERS)]:
             member.expect("^trained", PATIENCE)
         program = ("-m", "tests.slow.torchft.our_member", ours, json.dumps(SHARED + NEAR_MISSES))
-        launch = ("-m", "coordsvc", "run", "-n", MEMBERS, "--max-restarts", 0, "--", sys.executable)
-        namespace.python(*launch, *program).succeeds()
+        serve = ("serve", "--listen", ADDRESS, "--store", "memory", "--heartbeat-timeout", PATIENCE)
+        namespace.python("-m", "coordsvc", *serve).expect("listening on")
+        for member in [namespace.python(*program, ADDRESS, task) for task in range(MEMBERS)]:
+            member.expect("^trained", PATIENCE)
     return ours, theirs
 
 
