@@ -70,7 +70,7 @@ def _ours(plan: Plan, settings: Settings, theirs: _Trial) -> Iterator[Row]:
     calm.checks.append(Check(ratio(float32.share, theirs.share), "ratio", "torchft's", "≥", 1))
     yield from (calm, killed)
 
-    int8 = _Trial(_OURS, "int8", plan._replace(compress="int8"), settings.repeats(2))
+    int8 = _Trial(_OURS, "int8", plan._replace(compress="int8"), settings.repeats(2), warm_up=1)
     (row,) = _run(int8)
     row.checks.append(Check(ratio(int8.sent, float32.sent), "ratio", "float32's bytes", "≤", 0.27))
     yield row
@@ -127,9 +127,8 @@ def _synchronous(plan: Plan, steps: int) -> Row:
 def _run(trial: _Trial, kills: bool = False) -> list[Row]:
     rows = [calm := _row(trial)]
     if kills:
-        notes = [*calm.notes, _KILL_NOTE]
-        rows.append(Row(_COMPUTING, trial.system, MEMBERS, "a kill and a rejoin", "share"))
-        rows[1].notes = notes
+        layout, notes = "a kill and a rejoin", [*calm.notes, _KILL_NOTE]
+        rows.append(Row(_COMPUTING, trial.system, MEMBERS, layout, "share", notes=notes))
     with failing_into(*rows), new_job(trial.plan, 20 * trial.windows) as job:
         if trial.system == _THEIRS:
             job.start_torchft()
@@ -162,7 +161,9 @@ def _watch(job: Job, trial: _Trial, row: Row) -> float:
         busy = figures.computing(log, [LAST], start, end, plan.slowness)
         row.checks.append(Check(busy, "share", "for the slow member"))
     else:
-        averages = [figures.traffic(plan, log, deliveries, *each) for each in windows]
+        # Under torchft one member may go on while another's average is still arriving.
+        ends = (figures.all_begun(log, k * plan.window) for k in range(trial.warm_up, last + 1))
+        averages = [figures.traffic(plan, log, deliveries, *each) for each in pairwise(ends)]
         trial.sent, seconds, payload = map(fmean, zip(*averages, strict=True))
         row.checks += [
             Check(figures.link_use(payload, seconds), "share", _IN_USE),

@@ -38,6 +38,10 @@ def first_begun(log: Sequence[Begun], step: int) -> float:
     return min(each.time for each in log if each.step >= step)
 
 
+def all_begun(log: Sequence[Begun], step: int) -> float:
+    return max(first_begun([x for x in log if x.task == task], step) for task in range(MEMBERS))
+
+
 def repeated(log: Sequence[Begun], tasks: Sequence[int]) -> int:
     """Steps begun again, by the one of these tasks with the most."""
     times = Counter((each.task, each.step) for each in log)
@@ -67,7 +71,7 @@ def link_use(carried: float, seconds: float) -> float:
 def traffic(
     plan: Plan, log: Sequence[Begun], deliveries: Sequence[Delivery], start: float, end: float
 ) -> Traffic:
-    """Of the window between those moments, at equal pace."""
+    """At equal pace, from when all have begun a window until all have begun the next."""
     sent = [x for x in deliveries if start < x.time <= end and x.source < MEMBERS]
     require(arrays := bulk(sent, start, end), "a window had no average")
     last = plan.window - plan.delay - 1
