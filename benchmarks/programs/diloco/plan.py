@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from benchmarks.steps import LOG, STEP_SECONDS, Begun
 
-MEMBERS, FRAGMENTS = 3, 2
+MEMBERS = 3
 LEAF_SHAPE = (500, 1000)
 PORT = 8479
 
@@ -19,6 +19,7 @@ class Plan(NamedTuple):
     leaves: int
     window: int
     delay: int
+    fragments: int = 2
     compress: Literal["int8"] | None = None
     pace: Literal["equal", "adaptive"] = "equal"
     slowness: int = 1

@@ -7,7 +7,7 @@ from importlib import import_module
 from itertools import count
 from typing import Any
 
-from benchmarks.programs.diloco.plan import FRAGMENTS, LEAF_SHAPE, MEMBERS, Accelerator, Plan
+from benchmarks.programs.diloco.plan import LEAF_SHAPE, MEMBERS, Accelerator, Plan
 from benchmarks.slow_link import address_of
 
 
@@ -17,8 +17,10 @@ def main(directory: str, plan: Plan, lighthouse: str, task: int) -> None:
     torch, torchft = import_module("torch"), import_module("torchft")
     torch.manual_seed(0)
     model = torch.nn.ModuleList(
-        torch.nn.ParameterList(torch.randn(LEAF_SHAPE) for _ in range(plan.leaves // FRAGMENTS))
-        for _ in range(FRAGMENTS)
+        torch.nn.ParameterList(
+            torch.randn(LEAF_SHAPE) for _ in range(plan.leaves // plan.fragments)
+        )
+        for _ in range(plan.fragments)
     )
     moments = [torch.ones(LEAF_SHAPE) for _ in range(plan.moments * plan.leaves)]
 
@@ -48,7 +50,7 @@ def main(directory: str, plan: Plan, lighthouse: str, task: int) -> None:
         list(model),
         inner,
         [torch.optim.SGD(x.parameters(), 0.7, momentum=0.9, nesterov=True) for x in model],
-        plan.window * FRAGMENTS,
+        plan.window * plan.fragments,
         fragment_sync_delay=plan.delay,
         use_bucketization=True,  # Quicker than a sum for each leaf.
     )

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 import coordsvc_client
-from benchmarks.programs.diloco.plan import FRAGMENTS, LEAF_SHAPE, Accelerator, Plan
+from benchmarks.programs.diloco.plan import LEAF_SHAPE, Accelerator, Plan
 from coordsvc_client import jax as training
 
 
@@ -44,9 +44,9 @@ def main(directory: str, plan: Plan, method: str) -> None:
             return
         moments = [jnp.ones_like(each) for each in params * plan.moments]
         training.train_diloco_sync(
-            *(client, params, moments, inner_fn, 10**6),
-            sync_every=plan.window * FRAGMENTS,
-            fragments=FRAGMENTS,
+            *(client, params, moments, inner_fn, 10**5 * plan.window),
+            sync_every=plan.window * plan.fragments,
+            fragments=plan.fragments,
             delay=plan.delay,
             compress=plan.compress,
             pace=plan.pace,

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean, median
 
 from benchmarks.processes import require
-from benchmarks.programs.diloco.plan import FRAGMENTS, MEMBERS, Plan
+from benchmarks.programs.diloco.plan import MEMBERS, Plan
 from benchmarks.results import Check, Repeat, Row, failing_into, ratio
 from benchmarks.sections.diloco import figures
 from benchmarks.sections.diloco.jobs import LAST, Job, new_job
@@ -42,7 +42,7 @@ class _Trial:
     layout: str
     plan: Plan
     windows: int
-    warm_up: int = FRAGMENTS
+    warm_up: int = 2
     """Windows that do not count, in which it connects, compiles and learns its pace."""
     notes: list[str] = field(default_factory=list)
     share: float | None = None
@@ -84,7 +84,11 @@ def _ours(plan: Plan, settings: Settings, theirs: _Trial) -> Iterator[Row]:
     if not settings.quick:
         layout = "a slow member, equal pace"
         yield from _run(_Trial(_OURS, layout, slow, 1, warm_up=1, notes=[_SLOW_NOTE]))
-        yield from _run(_Trial(_OURS, "float32, delay=0", plan._replace(delay=0), 2, warm_up=1))
+        # Its average is twice as long, so TCP's pauses and its start weigh less.
+        whole, layout = plan._replace(fragments=1, delay=0), "one fragment, no delay"
+        (row,) = _run(_Trial(_OURS, layout, whole, settings.repeats(2), warm_up=1))
+        _set_target(row, _IN_USE, 0.8)
+        yield row
 
 
 def _plain_tcp(plan: Plan) -> Row:
@@ -220,16 +224,17 @@ def _link_note() -> str:
 
 
 def _model_note(plan: Plan) -> str:
+    quick = " The targets are for the full size." if plan.leaves < _FULL.leaves else ""
     return (
         f"The model has {plan.megabytes:g} MB of float32. A step changes all of it, and sleeps for "
         f"the rest of {STEP_SECONDS * 1000:g} ms, which stands for an accelerator. Only that time "
-        "counts as computing."
+        f"counts as computing.{quick}"
     )
 
 
 def _window_note(plan: Plan) -> str:
-    delay = f" and a delay of {plan.delay}" if plan.delay else ""
     return (
-        f"There are {FRAGMENTS} fragments, with windows of {plan.window} steps{delay}. A sample "
-        "is a window. The first one or two count only in the time lost at the start."
+        f"sync_every={plan.window * plan.fragments}, fragments={plan.fragments} and "
+        f"delay={plan.delay}. A sample is a window. The first one or two count only in the time "
+        "lost at the start."
     )
