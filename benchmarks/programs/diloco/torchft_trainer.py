@@ -3,6 +3,7 @@
 import json
 import socket
 import sys
+from datetime import timedelta
 from importlib import import_module
 from itertools import count
 from typing import Any
@@ -30,7 +31,8 @@ def main(directory: str, plan: Plan, lighthouse: str, task: int) -> None:
 
     store = torch.distributed.TCPStore(host, 0, is_master=True, wait_for_workers=False)
     manager = torchft.Manager(
-        torchft.ProcessGroupGloo(),
+        # A survivor may wait in Gloo until this has passed. It must outlast a joiner's copy.
+        torchft.ProcessGroupGloo(timedelta(seconds=20)),
         load_state_dict,
         lambda: {"model": model.state_dict(), "moments": moments},
         min_replica_size=MEMBERS - 1,

@@ -30,7 +30,10 @@ _KILL_NOTE = (
     "and repeated steps count in it. The time lost is how much longer those windows took than "
     "as many undisturbed ones. A joiner also copies moments as large as AdamW's."
 )
-_THEIR_NOTE = "At its defaults, over Gloo, but with one bucket a fragment and no initial copy."
+_THEIR_NOTE = (
+    "At its defaults, but with one bucket a fragment, no initial copy, and 20 s in place of 60 for "
+    "Gloo's timeout, which a survivor of a kill sometimes waits out."
+)
 _SLOW_NOTE = f"The last member's steps take {_SLOWNESS} times as long. The share is the others'."
 
 
