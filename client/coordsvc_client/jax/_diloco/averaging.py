@@ -1,16 +1,12 @@
 """The thread that averages a delta while the inner steps go on, and watches the ring meanwhile."""
 
-import threading
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from coordsvc_client.jax._arrays.leaves import HostArray
 from coordsvc_client.jax._diloco.codecs import Codec
-from coordsvc_client.jax._diloco.fragments import to_rows
-from coordsvc_client.jax._diloco.ring import Total, WeightedSum
+from coordsvc_client.jax._diloco.ring import Delta, Total, WeightedSum
 from coordsvc_client.jax._errors import StepAborted
 from coordsvc_client.jax._executor import spawn
 from coordsvc_client.jax._lockstep.events import RoundBegan, StepFailed
@@ -19,25 +15,6 @@ from coordsvc_client.jax._mesh.departures import News
 from coordsvc_client.jax._mesh.links import Link, WaitLimit
 
 _LOOK_UP_EVERY = 0.05
-
-
-class Delta:
-    """It outlasts a failed attempt. The first to average it takes it off the devices."""
-
-    def __init__(self, leaves: list[Any], weight: int, residual: HostArray | None) -> None:
-        self.weight = weight
-        self._leaves, self._residual = leaves, residual
-        self._rows: HostArray | None = None
-        self._lock = threading.Lock()
-
-    def weighted_rows(self) -> HostArray:
-        with self._lock, np.errstate(all="ignore"):
-            if self._rows is None:
-                self._rows, self._leaves = to_rows(self._leaves), []
-                self._rows *= self.weight
-                if self._residual is not None:
-                    self._rows += self._residual
-            return self._rows
 
 
 @dataclass(frozen=True)
@@ -116,7 +93,7 @@ class Averaging:
                 raise StepAborted(f"the connection with {self._outgoing.peer} broke: it was closed")
 
     def _average(self, delta: Delta) -> Average:
-        own = WeightedSum(delta.weighted_rows(), delta.weight, self._codec, self._limit)
+        own = WeightedSum(delta, self._codec, self._limit)
         self._is_summing = True
         try:
             total = own.run(self._round, self._outgoing, self._incoming)

@@ -1,12 +1,14 @@
 """Cuts the parameters into fragments, and lays a fragment's leaves out in rows."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from coordsvc_client.jax._arrays.leaves import HostArray
-from coordsvc_client.jax._arrays.shards import read_ahead
+from coordsvc_client.jax._arrays.shards import to_host
 from coordsvc_client.jax._diloco.codecs import ROW
 
 
@@ -21,14 +23,28 @@ def cut(sizes: Sequence[int], count: int) -> list[slice]:
     return [*runs, slice(start, len(sizes))]
 
 
-def to_rows(leaves: Sequence[Any]) -> HostArray:
-    """Each leaf begins a row, since the sizes of two leaves' values may be far apart."""
-    rows = np.zeros((sum(map(_row_count, leaves)), ROW), np.float32)
-    for place, slabs in zip(from_rows(rows, leaves), read_ahead(leaves), strict=True):
-        rest = place.reshape(-1)
-        for slab in slabs:
-            rest[: slab.size], rest = slab.reshape(-1), rest[slab.size :]
-    return rows
+class Rows:
+    """Each leaf begins a row, since the sizes of two leaves' values may be far apart.
+
+    A leaf leaves its devices when it is first read, so the link need not wait for all of them.
+    """
+
+    def __init__(self, leaves: Sequence[Any]) -> None:
+        self._leaves = list(leaves)
+        self._starts = [*accumulate(map(_row_count, leaves), initial=0)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def read(self, piece: slice) -> HostArray:
+        rows = np.zeros((piece.stop - piece.start, ROW), np.float32)
+        first = bisect_right(self._starts, piece.start) - 1
+        for index in range(first, bisect_left(self._starts, piece.stop)):
+            self._leaves[index] = flat = to_host(self._leaves[index]).reshape(-1)
+            offset = (self._starts[index] - piece.start) * ROW
+            part = flat[max(0, -offset) : rows.size - offset]
+            rows.reshape(-1)[max(0, offset) :][: part.size] = part
+        return rows
 
 
 def from_rows(rows: HostArray, like: Sequence[Any]) -> Iterator[HostArray]:

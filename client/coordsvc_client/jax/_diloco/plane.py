@@ -11,13 +11,13 @@ import numpy as np
 from coordsvc_client import Client, InvalidRequest
 from coordsvc_client.jax._arrays.leaves import HostArray
 from coordsvc_client.jax._arrays.snapshot import Snapshot
-from coordsvc_client.jax._diloco.averaging import Average, Averaging, Delta
+from coordsvc_client.jax._diloco.averaging import Average, Averaging
 from coordsvc_client.jax._diloco.codecs import CODECS
-from coordsvc_client.jax._diloco.fragments import to_rows
+from coordsvc_client.jax._diloco.fragments import Rows
 from coordsvc_client.jax._diloco.model import Model
 from coordsvc_client.jax._diloco.options import DilocoOptions
 from coordsvc_client.jax._diloco.parking import Outline, Parked
-from coordsvc_client.jax._diloco.ring import Total
+from coordsvc_client.jax._diloco.ring import Delta, Total
 from coordsvc_client.jax._diloco.windows import AwaitAverage, RunInner, TakeDelta
 from coordsvc_client.jax._executor import Executor
 from coordsvc_client.jax._lockstep import events as on
@@ -135,7 +135,7 @@ class WindowPlane(Plane):
         assert self._averaging is not None
         take = partial(self._model.delta, self._state, self._own, move.fragment)
         residual = self._residuals.get(move.fragment)
-        self._delta = Delta(await self._executor.offload(take), move.weight, residual)
+        self._delta = Delta(Rows(await self._executor.offload(take)), move.weight, residual)
         self._averaging.give(self._delta)
 
     async def await_average(self, move: AwaitAverage) -> bool:
@@ -197,7 +197,8 @@ class WindowPlane(Plane):
     def _rehearse_outer_steps(self, own: Snapshot) -> None:
         model, state = self._model, self._state
         for fragment in range(self._options.fragments):
-            mean = to_rows(model.delta(state, own, fragment))
+            rows = Rows(model.delta(state, own, fragment))
+            mean = rows.read(slice(0, len(rows)))
             jax.block_until_ready(model.outer_step(state, fragment, mean).values)
             jax.block_until_ready(model.merged(state, own, fragment).values)
 

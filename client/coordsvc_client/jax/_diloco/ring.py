@@ -14,6 +14,7 @@ import numpy as np
 
 from coordsvc_client.jax._arrays.leaves import HostArray, bytes_of, empty
 from coordsvc_client.jax._diloco.codecs import ROW, Codec
+from coordsvc_client.jax._diloco.fragments import Rows
 from coordsvc_client.jax._errors import StepAborted
 from coordsvc_client.jax._lockstep.events import RoundBegan
 from coordsvc_client.jax._mesh.links import Link, WaitLimit
@@ -23,6 +24,22 @@ from coordsvc_client.jax._mesh.senders import SenderThread, ThreadSender
 _PIECE_ROWS = 256
 _HEADER = struct.Struct("!QQ")
 """The round, and the weights that have been added so far."""
+
+
+@dataclass(frozen=True)
+class Delta:
+    """One member's. A sum leaves it as it is, for a retry."""
+
+    rows: Rows
+    weight: int
+    residual: HostArray | None
+
+    def weighted(self, piece: slice) -> HostArray:
+        values = self.rows.read(piece)
+        values *= self.weight
+        if self.residual is not None:
+            values += self.residual[piece]
+        return values
 
 
 @dataclass(frozen=True)
@@ -41,19 +58,18 @@ class Total:
 class WeightedSum:
     """One member's part in one sum."""
 
-    def __init__(self, rows: HostArray, weight: int, codec: Codec, limit: WaitLimit) -> None:
-        """`rows` have been multiplied by `weight`. They are left as they are, for a retry."""
-        self.residual = np.empty_like(rows) if codec.is_lossy else None
-        self._rows, self._weight, self._codec, self._limit = rows, weight, codec, limit
-        self._total = np.empty((len(rows), codec.row_bytes), np.uint8)
+    def __init__(self, delta: Delta, codec: Codec, limit: WaitLimit) -> None:
+        self.residual = np.empty((len(delta.rows), ROW), np.float32) if codec.is_lossy else None
+        self._delta, self._codec, self._limit = delta, codec, limit
+        self._total = np.empty((len(delta.rows), codec.row_bytes), np.uint8)
 
     def run(self, rnd: RoundBegan, outgoing: Link | None, incoming: Link | None) -> Total:
         # Overflow and NaN pass in silence, as they do in JAX.
         with np.errstate(all="ignore"):
             if len(rnd.members) == 1:
                 for piece in self._chunk(rnd, 0):
-                    self._total[piece] = self._encode(piece, self._rows[piece])
-                return Total(self._weight, self._total)
+                    self._total[piece] = self._encode(piece, self._delta.weighted(piece))
+                return Total(self._delta.weight, self._total)
             assert outgoing is not None
             assert incoming is not None
             with (
@@ -66,21 +82,21 @@ class WeightedSum:
         return Total(weight, self._total)
 
     def _add_up(self, rnd: RoundBegan, sender: ThreadSender, incoming: Link) -> int:
-        weight, last = self._weight, len(rnd.members) - 1
+        weight, last = self._delta.weight, len(rnd.members) - 1
         for hop in range(last + 1):
             if hop:
                 sender.fill(header := memoryview(bytearray(_HEADER.size)), incoming)
                 number, theirs = _HEADER.unpack(header)
                 if number != rnd.number:
                     raise StepAborted(f"{incoming.peer} sent a delta of another round")
-                weight = self._weight + theirs
+                weight = self._delta.weight + theirs
             if hop < last:
                 sender.queue(memoryview(_HEADER.pack(rnd.number, weight)))
             for piece in self._chunk(rnd, hop):
-                values, place = self._rows[piece], self._total[piece]
+                values, place = self._delta.weighted(piece), self._total[piece]
                 if hop:
                     sender.fill(bytes_of(place), incoming)
-                    values = values + self._codec.decode(place)
+                    values += self._codec.decode(place)
                 # The total's place serves until the total comes, which is after this has been sent.
                 place[...] = self._encode(piece, values)
                 sender.queue(bytes_of(place))
@@ -103,7 +119,7 @@ class WeightedSum:
         """The pieces of the one that began `hop` members back."""
         size = len(rnd.members)
         chunk = (rnd.rank - hop) % size
-        for piece in _pieces(*(len(self._rows) * each // size for each in (chunk, chunk + 1))):
+        for piece in _pieces(*(len(self._total) * each // size for each in (chunk, chunk + 1))):
             self._limit.check()
             yield piece
 

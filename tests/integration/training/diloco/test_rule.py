@@ -10,7 +10,7 @@ import pytest
 
 from coordsvc_client import connect_sync
 from coordsvc_client.jax import train_diloco_sync
-from coordsvc_client.jax._diloco.fragments import cut
+from coordsvc_client.jax._diloco.fragments import Rows, cut, from_rows
 from tests.integration.training.diloco.support import (
     Program,
     by_the_rule,
@@ -185,3 +185,14 @@ def test_fragments_are_runs_of_about_equal_size(sizes, count, lengths):
     runs = cut(sizes, count)
     assert [len(sizes[each]) for each in runs] == lengths
     assert [x for each in runs for x in range(len(sizes))[each]] == [*range(len(sizes))]
+
+
+@pytest.mark.parametrize("piece_rows", [1, 2, 3, 100])
+def test_leaves_go_into_rows_and_back_whatever_the_pieces(piece_rows):
+    shapes = [(0,), (), (256,), (0, 2), (3, 300), (257,), (0,)]
+    leaves = [jnp.arange(np.prod(x), dtype=np.float32).reshape(x) + 1 for x in shapes]
+    rows = Rows(leaves)
+    pieces = [slice(x, min(x + piece_rows, len(rows))) for x in range(0, len(rows), piece_rows)]
+    whole = np.concatenate([rows.read(each) for each in reversed(pieces)][::-1])
+    assert (len(whole), np.count_nonzero(whole)) == (8, 1 + 256 + 900 + 257)
+    assert all(map(np.array_equal, from_rows(whole, leaves), leaves))
