@@ -18,7 +18,7 @@ _COLOURS = {
     systems.TORCHFT.label: "#7a4fb5",
     systems.TCP_STORE.label: "#159a74",
 }
-_STYLE = {
+STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.titlelocation": "left",
@@ -41,7 +41,7 @@ def draw(rows: Sequence[Row], caption: str, path: Path) -> None:
     ]
     if not panels:
         return
-    with import_module("matplotlib").rc_context(_STYLE):
+    with import_module("matplotlib").rc_context(STYLE):
         columns, lines = min(len(panels), 2), (len(panels) + 1) // 2
         size = (7 * columns, 4.4 * lines + 0.5)
         figure = import_module("matplotlib.figure").Figure(size, layout="constrained")
