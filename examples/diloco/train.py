@@ -30,7 +30,7 @@ def train_step(params, moments, batch):
 def inner_fn(params, moments, step):
     params, moments, loss = train_step(params, moments, model.batch(step.batch_index))
     if step.index % SYNC_EVERY == 0 and step.rank == 0 and not step.replaying:
-        print(f"step {step.index}: loss {loss:.4f}, {step.world_size} workers")
+        print(f"step {step.index}: loss {loss:.4f}, members {step.members}")
     return params, moments
 
 
