@@ -2,7 +2,8 @@
 
 The job with kills runs first. While a worker is away the others go on, so that job trains on fewer
 tokens than its steps would suggest. The others then get as many tokens as entered its model,
-rounded up to a whole window, and each job's learning rate falls to 0 at its own end.
+rounded up to a whole window, and each job's learning rate falls to 0 at its own end. Two more jobs
+show what the same steps give: DiLoCo with no kill, and one worker.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from pathlib import Path
 
 from benchmarks.arguments import count, parser_for
 from benchmarks.diloco_loss import jobs, report
-from benchmarks.diloco_loss.plan import JOBS, KILLS, SYNC_EVERY, WORKERS, Job
+from benchmarks.diloco_loss.plan import JOBS, KILLS, SYNC_EVERY, UNHARMED, WORKERS, Job
 from benchmarks.processes import ROOT, Failed
 from benchmarks.runs import Run
 
@@ -48,7 +49,8 @@ def measure(windows: int, seed: int, directory: Path) -> dict[Job, jobs.Result]:
 
     with_kills = run(KILLS, windows * SYNC_EVERY)
     steps = math.ceil(with_kills.batches / (WORKERS * SYNC_EVERY)) * SYNC_EVERY
-    return {x: with_kills if x == KILLS else run(x, steps * x.stretch) for x in JOBS.values()}
+    done = {KILLS: with_kills, UNHARMED: run(UNHARMED, with_kills.steps)}
+    return {job: done.get(job) or run(job, steps * job.stretch) for job in JOBS.values()}
 
 
 def main(argv: list[str]) -> None:

@@ -24,10 +24,13 @@ class Job(NamedTuple):
 SYNCHRONOUS = Job("synchronous train", "train", 0.01)
 DILOCO = Job("DiLoCo", "diloco", 0.0025)
 KILLS = DILOCO._replace(label="DiLoCo, with kills", kills=True)
+UNHARMED = DILOCO._replace(label="DiLoCo, as many steps as with kills")
 INT8 = DILOCO._replace(label="DiLoCo, with int8", compress="int8")
 ALONE = Job(f"one worker, {WORKERS} times the steps", "alone", 0.005, stretch=WORKERS)
 ALONE_BRIEFLY = Job("one worker, the same steps", "alone", 0.005)
-JOBS = {each.label: each for each in (SYNCHRONOUS, DILOCO, KILLS, INT8, ALONE, ALONE_BRIEFLY)}
+JOBS = {
+    each.label: each for each in (SYNCHRONOUS, DILOCO, INT8, KILLS, UNHARMED, ALONE, ALONE_BRIEFLY)
+}
 
 
 def kill_step(task: int, steps: int) -> int:

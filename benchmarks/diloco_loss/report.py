@@ -13,6 +13,7 @@ from benchmarks.diloco_loss.plan import (
     KILLS,
     SYNC_EVERY,
     SYNCHRONOUS,
+    UNHARMED,
     WORKERS,
     Job,
 )
@@ -35,8 +36,7 @@ def table(results: Mapping[Job, Result]) -> str:
         "| job | workers | steps | tokens | held-out loss | against DiLoCo | target |",
         "|---|---|---|---|---|---|---|",
     ]
-    for job in _LINES:
-        result = results[job]
+    for job, result in results.items():
         cost = result.loss / results[DILOCO].loss - 1
         verdict = f"under {MOST_COST:.0%}: {'met' if cost < MOST_COST else '**MISS**'}"
         cells = (
@@ -46,10 +46,12 @@ def table(results: Mapping[Job, Result]) -> str:
         )
         lines.append(f"| {' | '.join(map(str, cells))} |")
     kills = results[KILLS]
+    at_same_steps = kills.loss / results[UNHARMED].loss - 1
     return "\n".join(lines) + (
         f"\n\nEach worker was killed once and came back. They missed "
         f"{', '.join(map(str, kills.missed_steps))} steps, which include {kills.lost_batches} that "
-        "they had run and not yet sent. The tokens leave those out."
+        "they had run and not yet sent. The tokens leave those out. At the same steps, and so with "
+        f"fewer tokens, the kills changed the loss by {at_same_steps:+.2%}."
     )
 
 
@@ -67,5 +69,7 @@ def draw(results: Mapping[Job, Result], path: Path) -> None:
         )
         axes.set(xlabel="tokens trained on, in millions", ylabel="nats a byte", xlim=(0, None))
         axes.grid(axis="y")
-        axes.legend(title="final loss", alignment="left")
+        axes.legend(
+            title="final loss", alignment="left", frameon=True, edgecolor="none", framealpha=1
+        )
         figure.savefig(path, dpi=110)
