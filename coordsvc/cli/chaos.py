@@ -68,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_seconds("--interval", help="between faults, on average (default: %(default)g)")
     add("--relays", type=positive, metavar="K", help="put the workers behind that many relays")
     kinds = f"{', '.join(KINDS)}; with --relays, also {', '.join(RELAY_KINDS)}"
-    more = f"{', '.join(DATA_KINDS)} strike train's data links, and 'all' is every kind"
+    more = f"{', '.join(DATA_KINDS)} strike the workers' data links, and 'all' is every kind"
     add("--faults", type=_kinds, metavar="KIND,...", help=f"(default: {kinds}); {more}")
     add("--max-faults", type=positive, metavar="K", help="stop once that many have fired")
     add(

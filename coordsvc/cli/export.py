@@ -1,4 +1,4 @@
-"""Write one of train's checkpoints as an Orbax CheckpointManager would."""
+"""Write a training run's checkpoint as an Orbax CheckpointManager would."""
 
 import argparse
 import logging
@@ -9,7 +9,7 @@ from coordsvc.launch import StartError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="CHECKPOINTS", help="train's directory, or its URL")
+    parser.add_argument("source", metavar="CHECKPOINTS", help="the run's directory, or its URL")
     parser.add_argument("target", metavar="DIRECTORY", help="the manager's directory, or its URL")
     parser.add_argument(
         "--step", type=options.whole_number(0), metavar="N", help="default: the latest good one"
