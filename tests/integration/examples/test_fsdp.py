@@ -1,7 +1,10 @@
 """The FSDP example, in groups of two processes with two devices each, ends as one process does."""
 
+import os
 import re
+import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -30,13 +33,24 @@ def agrees(tmp_path, python, cli, saved):
     return check
 
 
+def show_stacks_of_workers(launcher):
+    """In the output of a job that hangs."""
+    for children in Path(f"/proc/{launcher.popen.pid}/task").glob("*/children"):
+        for pid in children.read_text().split():
+            os.kill(int(pid), signal.SIGURG)
+            time.sleep(1)
+
+
 @pytest.fixture
 def run(tmp_path, cli):
     def run(program, steps, *flags, devices=2):
         command = ("--", sys.executable, program, tmp_path / "elastic", steps)
         variables = {"JAX_NUM_CPU_DEVICES": str(devices), "HOME_OF_THE_TEST": str(tmp_path)}
         launcher = cli("run", *flags, *command, **variables)
-        launcher.popen.wait(800)
+        try:
+            launcher.popen.wait(800)
+        finally:
+            show_stacks_of_workers(launcher)
         return launcher.succeeds() + launcher.err
 
     return run

@@ -35,7 +35,10 @@ class Model:
         params = own.values[self._locals :]
         check_params(params, own.names()[self._locals :], options.fragments)
         self._has_stepped = False
-        self._count, self._sharding = len(params), params[0].sharding
+        self._count = len(params)
+        loose = (x.sharding for x in own.values if isinstance(x, jax.Array) and not x.committed)
+        self._default_place = next(loose, None)
+        """Of the program's arrays that are committed to no device."""
         self._is_wide = any(each.dtype.name in WIDE_DTYPES for each in params)
         self._fragments = cut([each.size for each in params], options.fragments)
         self._outer = [
@@ -78,7 +81,7 @@ class Model:
         return Snapshot(state.step, structure, values, initial_dtypes=state.initial_dtypes)
 
     def on_devices(self, parked: Parked) -> Snapshot:
-        with own_settings(), on_device_of(self._sharding):
+        with own_settings(), on_device_of(self._default_place):
             return parked.on_devices()
 
     def own_from(self, state: Snapshot) -> Snapshot:
@@ -140,7 +143,7 @@ class Model:
 
     @contextmanager
     def _settings(self) -> Iterator[None]:
-        with own_settings(x64=self._is_wide), on_device_of(self._sharding):
+        with own_settings(x64=self._is_wide), on_device_of(self._default_place):
             yield
 
 

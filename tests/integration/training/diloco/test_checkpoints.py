@@ -69,8 +69,8 @@ async def test_every_member_resumes_with_the_local_state_that_was_saved(
 
 
 async def test_every_kind_of_leaf_comes_back_where_it_was(team, tmp_path):
-    """One member restores it, and the other copies it."""
-    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "x"), jax.P(None, "x"))
+    """One member restores it, and the other copies it. Only some lie on the default device."""
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[1:3], "x"), jax.P(None, "x"))
 
     def state():
         sharded = jax.device_put(np.arange(8, dtype=np.float32).reshape(2, 4), sharding)
