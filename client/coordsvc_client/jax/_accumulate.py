@@ -12,7 +12,7 @@ import numpy as np
 
 from coordsvc_client import InvalidRequest
 from coordsvc_client.jax._arrays.aliasing import check_untied
-from coordsvc_client.jax._arrays.leaves import bytes_of
+from coordsvc_client.jax._arrays.leaves import bytes_of, on_cpu
 from coordsvc_client.jax._arrays.settings import own_settings
 from coordsvc_client.jax._arrays.shards import own_slabs, to_host
 from coordsvc_client.jax._arrays.snapshot import leaf_names
@@ -74,6 +74,7 @@ class Accumulator:
         leaves, structure = jax.tree.flatten(result)
         leaves = [_checked(leaf, result, at) for at, leaf in enumerate(leaves)]
         types = [(leaf.dtype, leaf.shape) for leaf in leaves]
+        _drain_cpus(leaves)
         if not self._added:
             self._structure, self._types, self._totals = structure, types, leaves
         elif (structure, types) != (self._structure, self._types):
@@ -87,6 +88,7 @@ class Accumulator:
                     if leaf.dtype != jax.dtypes.float0:
                         self._totals[at] = add(self._totals[at], leaf)
                     leaves[at] = None
+        _drain_cpus(self._totals)
         self._added += 1
 
     async def mean(self) -> Any:
@@ -108,6 +110,7 @@ class Accumulator:
             with _where_they_lie():
                 for at in part:
                     totals[at] = _divide(sums.pop(0), self._shards, _mean_type(self._types[at][0]))
+        _drain_cpus(totals)
         return self._structure.unflatten(totals)
 
     def _call(self, batch: Any, key: jax.Array) -> Any:
@@ -255,3 +258,13 @@ _add_in_place = jax.jit(_plus, donate_argnums=0)
 @partial(jax.jit, static_argnums=(1, 2))
 def _divide(total: jax.Array, shards: int, dtype: Any) -> jax.Array:
     return (total / shards).astype(dtype)
+
+
+def _drain_cpus(values: list[Any]) -> None:
+    """Waits for arrays that lie on several CPU devices, so that no collective shares their queues.
+
+    A call to a CPU device whose queue is full blocks one of XLA's threads. With few cores, that may
+    be the one which a collective needs, and all wait for ever. Our call for each leaf fills it.
+    """
+    arrays = (each for each in values if isinstance(each, jax.Array))
+    jax.block_until_ready([x for x in arrays if len(x.sharding.device_set) > 1 and on_cpu(x)])

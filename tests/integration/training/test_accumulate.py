@@ -218,3 +218,21 @@ def test_the_blocking_form_with_keys_under_a_transfer_guard(shared, members):
 async def test_misuse_is_explained(team, fn, complaint):
     with pytest.raises(InvalidRequest, match=re.escape(complaint)):
         await accumulated(team(1), fn, [0, 1])
+
+
+async def test_on_several_cpus_no_call_is_queued_behind_one_that_may_have_a_collective(team):
+    """XLA can deadlock then, though only now and then, and in a group."""
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "x"), jax.P("x"))
+    slow = jax.jit(lambda x: jax.lax.fori_loop(0, 300, lambda _, y: jnp.sin(y), x))
+    results, were_ready = [], []
+
+    def fn(weights, batch, key):
+        were_ready.extend(each.is_ready() for each in results)
+        results.append(slow(weights))
+        return results[-1]
+
+    async def step_fn(weights, step):
+        return await step.accumulate(fn, Loader([0, 0], shards=2), weights)
+
+    await team(1).run(jax.device_put(jnp.ones(100_000), sharding), step_fn, 1)
+    assert were_ready == [True]
